@@ -1,0 +1,221 @@
+//! What is live at a point in a capture, kept as the events and notes that would restate it.
+
+use crate::{Event, Flags, Holdings, Item, Lost, Note, Op};
+use std::collections::BTreeMap;
+
+/// How many settings, caps and coverage notes are kept for one process.
+const MAX_STANDING_NOTES: usize = 64;
+
+type Ranges = BTreeMap<u64, Event>;
+
+/// The state behind checkpoints. It only pairs addresses, and applies no allocator's rules.
+#[derive(Debug, Default)]
+pub struct Live {
+    capture: Option<(u64, Note)>,
+    gpus: BTreeMap<String, (u64, Note)>,
+    samples: BTreeMap<String, (u64, Note)>,
+    lost: Option<Note>,
+    processes: BTreeMap<u32, ProcessState>,
+}
+
+#[derive(Debug, Default)]
+struct ProcessState {
+    process: Option<(u64, Note)>,
+    standing: Vec<(u64, Note)>,
+    devices: BTreeMap<Option<u8>, DeviceState>,
+    holdings: Holdings,
+}
+
+#[derive(Debug, Default)]
+struct DeviceState {
+    segments: Ranges,
+    blocks: Ranges,
+    released_pools: BTreeMap<u64, Event>,
+    totals: Option<Event>,
+    memory_info: Option<Event>,
+}
+
+impl Live {
+    /// Takes the next event.
+    pub fn event(&mut self, event: &Event) {
+        self.apply(event, false);
+    }
+
+    /// Takes an event from a checkpoint.
+    pub fn restate(&mut self, event: &Event) {
+        self.apply(event, true);
+    }
+
+    fn apply(&mut self, event: &Event, restated: bool) {
+        let process = self.processes.entry(event.pid).or_default();
+        if event.op.is_call() || matches!(event.op, Op::SegmentAlloc | Op::SegmentMap) {
+            process.holdings.apply(event, |_| {});
+        }
+        process.devices.entry(event.device).or_default().apply(event, restated);
+    }
+
+    /// Takes the next note, or one from a checkpoint.
+    pub fn note(&mut self, time_ns: u64, note: &Note) {
+        let entry = || (time_ns, note.clone());
+        let pid = match note {
+            Note::Capture(_) => return self.capture = Some(entry()),
+            Note::Gpu(gpu) => return drop(self.gpus.insert(gpu.uuid.clone(), entry())),
+            Note::GpuSample(sample) => {
+                return drop(self.samples.insert(sample.uuid.clone(), entry()));
+            }
+            Note::Exit(exit) => return drop(self.processes.remove(&exit.pid)),
+            Note::Lost(lost) => {
+                let before =
+                    if let Some(Note::Lost(before)) = &self.lost { before.events } else { 0 };
+                let events = before.saturating_add(lost.events);
+                return self.lost = Some(Note::Lost(Lost { events, cause: lost.cause.clone() }));
+            }
+            Note::Process(process) => {
+                let state = self.processes.entry(process.pid).or_default();
+                if matches!(&state.process, Some((_, Note::Process(old))) if old.identity != process.identity)
+                {
+                    *state = ProcessState::default();
+                }
+                let first_seen = state.process.as_ref().map_or(time_ns, |(time_ns, _)| *time_ns);
+                return state.process = Some((first_seen, note.clone()));
+            }
+            Note::Settings(settings) => settings.pid,
+            Note::MemoryCap(cap) => cap.pid,
+            Note::Coverage(coverage) => coverage.pid,
+            Note::CpuWait(_) | Note::Pressure(_) => return,
+        };
+        let standing = &mut self.processes.entry(pid).or_default().standing;
+        standing.retain(|(_, earlier)| earlier != note);
+        if standing.len() == MAX_STANDING_NOTES {
+            // The earliest notes describe how the process began, so they stay.
+            standing.remove(MAX_STANDING_NOTES / 2);
+        }
+        standing.push(entry());
+    }
+
+    /// The notes, then the events, of a checkpoint.
+    pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        let notes = (self.capture.iter().chain(self.gpus.values()))
+            .chain(self.processes.values().flat_map(|p| p.process.iter().chain(&p.standing)))
+            .chain(self.samples.values())
+            .map(|(time_ns, note)| Item::Note(*time_ns, note))
+            .chain(self.lost.iter().map(|note| Item::Note(0, note)));
+        let events = self.processes.values().flat_map(|process| {
+            let devices = process.devices.values().flat_map(|device| {
+                (device.segments.values().chain(device.blocks.values()))
+                    .chain(device.released_pools.values())
+                    .chain(&device.totals)
+                    .chain(&device.memory_info)
+            });
+            devices.chain(process.holdings.iter())
+        });
+        notes.chain(events.map(Item::Event))
+    }
+
+    /// The number of live segments, blocks and holdings.
+    pub fn count(&self) -> usize {
+        let on_device = |device: &DeviceState| device.segments.len() + device.blocks.len();
+        let in_process = |p: &ProcessState| {
+            p.holdings.count() + p.devices.values().map(on_device).sum::<usize>()
+        };
+        self.processes.values().map(in_process).sum()
+    }
+}
+
+impl DeviceState {
+    fn apply(&mut self, event: &Event, restated: bool) {
+        let (start, end) = (event.address, end_of(event));
+        match event.op {
+            Op::Alloc => {
+                let room = self.make_room(start, end);
+                self.blocks.insert(
+                    start,
+                    Event { aux: if restated { event.aux } else { room }, ..*event },
+                );
+                self.adjust_totals(event.size, 0, u64::saturating_add);
+            }
+            Op::FreeRequested => {
+                let mut size = event.size;
+                if let Some(block) = self.blocks.get_mut(&start) {
+                    block.flags = block.flags | Flags::PENDING;
+                    size = block.size;
+                }
+                self.adjust_totals(size, 0, u64::saturating_sub);
+            }
+            Op::FreeCompleted => {
+                if let Some(block) = self.blocks.remove(&start)
+                    && !block.flags.has(Flags::PENDING)
+                {
+                    self.adjust_totals(block.size, 0, u64::saturating_sub);
+                }
+            }
+            Op::SegmentAlloc | Op::SegmentMap => {
+                self.release(start, end);
+                self.segments.insert(start, *event);
+                self.adjust_totals(0, event.size, u64::saturating_add);
+            }
+            Op::SegmentFree | Op::SegmentUnmap => {
+                self.release(start, end);
+                self.adjust_totals(0, event.size, u64::saturating_sub);
+                if self.released_pools.contains_key(&event.pool)
+                    && !self.segments.values().any(|segment| segment.pool == event.pool)
+                {
+                    self.released_pools.remove(&event.pool);
+                }
+            }
+            Op::PoolRelease => drop(self.released_pools.insert(event.pool, *event)),
+            Op::Totals => self.totals = Some(*event),
+            Op::CuMemGetInfo | Op::CudaMemGetInfo if event.result == 0 => {
+                self.memory_info = Some(*event)
+            }
+            _ => {}
+        }
+    }
+
+    /// Carries PyTorch's last counters forward by requested sizes, which leaves out rounding.
+    fn adjust_totals(&mut self, allocated: u64, reserved: u64, by: fn(u64, u64) -> u64) {
+        if let Some(totals) = &mut self.totals {
+            totals.address = by(totals.address, allocated);
+            totals.size = by(totals.size, reserved);
+        }
+    }
+
+    /// Drops the blocks in the way, whose frees were lost, and measures the free room at `start`.
+    fn make_room(&mut self, start: u64, end: u64) -> u64 {
+        while let Some((&address, block)) = self.blocks.range(..end).next_back()
+            && end_of(block) > start
+        {
+            self.blocks.remove(&address);
+        }
+        let segment = self.segments.range(..=start).next_back();
+        let Some((_, segment)) = segment.filter(|(_, s)| s.op == Op::SegmentAlloc) else {
+            return 0;
+        };
+        let next = self.blocks.range(start..).next().map_or(u64::MAX, |(&address, _)| address);
+        next.min(end_of(segment)).saturating_sub(start)
+    }
+
+    /// Removes a range of addresses. Mapped ranges keep the parts outside it.
+    fn release(&mut self, start: u64, end: u64) {
+        self.blocks.extract_if(start..end, |_, _| true).for_each(drop);
+        while let Some((&address, &old)) = self.segments.range(..end).next_back()
+            && end_of(&old) > start
+        {
+            self.segments.remove(&address);
+            if old.op != Op::SegmentMap {
+                self.blocks.extract_if(address..end_of(&old), |_, _| true).for_each(drop);
+                continue;
+            }
+            if end_of(&old) > end {
+                self.segments.insert(end, Event { address: end, size: end_of(&old) - end, ..old });
+            }
+            if address < start {
+                self.segments.insert(address, Event { size: start - address, ..old });
+            }
+        }
+    }
+}
+
+fn end_of(event: &Event) -> u64 {
+    event.address.saturating_add(event.size.max(1))
+}
