@@ -1,1 +1,14 @@
+//! Explains GPU memory trouble from `.ingcap` captures and PyTorch snapshots.
+//!
+//! Data flows one way, and each module imports only from those before it: `input`, `allocator`,
+//! `timeline`, `simulator`, `whatif`, `findings`, `report`, `render`, `cli`. The supported
+//! interface is the command line and its JSON.
+#![allow(dead_code)]
 
+mod allocator;
+mod cli;
+mod input;
+mod render;
+mod units;
+
+pub use cli::run;

@@ -1,0 +1,5 @@
+//! What the timeline and the simulator share: the block structure, and PyTorch's sizing rules.
+
+pub(crate) mod blocks;
+pub(crate) mod rules;
+pub(crate) mod settings;

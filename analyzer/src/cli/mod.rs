@@ -1,0 +1,73 @@
+//! The command line: arguments in, library calls, text out.
+
+use crate::input::{self, Input};
+use crate::render::plain::plain;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// Explains a CUDA out-of-memory error from a capture, and tests fixes by replay.
+#[derive(Parser)]
+#[command(name = "ingero-analyze", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// How a command that gave its output ends.
+enum Status {
+    Reported,
+    /// `--fail-on` was met.
+    Failed,
+}
+
+/// Runs the command that the process's arguments name.
+pub fn run() -> ExitCode {
+    match dispatch(Cli::parse().command) {
+        Ok(Status::Reported) => ExitCode::SUCCESS,
+        Ok(Status::Failed) => ExitCode::from(1),
+        Err(error) if error.chain().any(is_closed_pipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            complain("error", &format!("{error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn dispatch(command: Command) -> Result<Status> {
+    match command {}
+}
+
+fn is_closed_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Opens the inputs, and warns of what could not be read.
+fn open(paths: &[PathBuf]) -> Result<Input> {
+    let input = input::open(paths)?;
+    input.warnings.iter().for_each(|warning| warn(warning));
+    Ok(input)
+}
+
+/// Writes to standard output, in colour only where that is wanted. A closed pipe is no error.
+fn print(text: &str) -> Result<Status> {
+    let mut out = anstream::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if !is_closed_pipe(&error) => Err(error.into()),
+        _ => Ok(Status::Reported),
+    }
+}
+
+fn warn(message: &str) {
+    complain("warning", message);
+}
+
+fn complain(label: &str, message: &str) {
+    // With standard error closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "{label}: {}", plain(message));
+}
