@@ -1,11 +1,22 @@
 //! Opens whatever the user names, and gives recordings.
 
+mod archive;
+mod files;
+mod pickle;
 pub(crate) mod recording;
+mod snapshot;
+mod sniff;
+mod stream;
 
-use anyhow::{Context, Result, ensure};
-use recording::{Bytes, Recording};
+use crate::units::{bytes, counted};
+use anyhow::{Result, anyhow, bail};
+use files::{Loader, Part};
+use ingcap::{ChunkRef, Damage};
+use recording::Recording;
 use std::path::PathBuf;
-use std::sync::Arc;
+
+/// A file's damaged places are listed up to this many, and counted after that.
+const LISTED_DAMAGE: usize = 3;
 
 pub(crate) struct Input {
     /// Never empty.
@@ -14,21 +25,80 @@ pub(crate) struct Input {
     pub warnings: Vec<String>,
 }
 
+/// Takes files, folders, pipes and `-`. A file that cannot be used is an error only if no other
+/// can: the newest of a set of rotated files may well be empty.
 pub(crate) fn open(paths: &[PathBuf]) -> Result<Input> {
-    let (mut files, mut warnings) = (Vec::new(), Vec::new());
+    let mut loader = Loader::default();
     for path in paths {
-        let name = path.display().to_string();
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
-        let scan = ingcap::scan(&bytes);
-        ensure!(!scan.chunks.is_empty(), "{name} is not a capture");
-        for damage in scan.damage {
-            warnings.push(format!(
-                "{name}: {} bytes were skipped: {}.",
-                damage.bytes.len(),
-                damage.cause
-            ));
+        if path.as_os_str() != "-" && path.try_exists().is_ok_and(|exists| !exists) {
+            bail!("{}: no such file or folder", path.display());
         }
-        files.push((name, Arc::new(bytes) as Bytes, scan.chunks));
+        if let Err(why) = loader.path(path) {
+            let name = if path.as_os_str() == "-" { files::STDIN.as_ref() } else { path.as_path() };
+            loader.warnings.push(format!("{}: {why}", name.display()));
+        }
     }
-    Ok(Input { recordings: Recording::assemble(files), warnings })
+    assemble(loader)
+}
+
+/// Takes a file's contents, in any form that [`open`] does.
+pub(crate) fn open_bytes(name: &str, bytes: Vec<u8>) -> Result<Input> {
+    let mut loader = Loader::default();
+    loader.memory(name, std::sync::Arc::new(bytes)).map_err(|why| anyhow!("{name}: {why}"))?;
+    assemble(loader)
+}
+
+fn assemble(Loader { parts, mut warnings, .. }: Loader) -> Result<Input> {
+    let mut files = Vec::new();
+    for part in parts {
+        let chunks = scan(&part, &mut warnings);
+        files.push((part.name, part.bytes, chunks));
+    }
+    let recordings = Recording::assemble(files);
+    if recordings.is_empty() {
+        bail!("{}", warnings.first().map_or("no input was given", String::as_str));
+    }
+    warnings.iter_mut().for_each(|warning| warning.push('.'));
+    Ok(Input { recordings, warnings })
+}
+
+fn scan(Part { name, bytes }: &Part, warnings: &mut Vec<String>) -> Vec<ChunkRef> {
+    let bytes = (**bytes).as_ref();
+    let ingcap::Scan { chunks, damage } = ingcap::scan(bytes);
+    if chunks.is_empty() {
+        warnings.push(format!("{name}: {}", why_unreadable(bytes, &damage)));
+        return chunks;
+    }
+    let listed = damage.iter().take(LISTED_DAMAGE);
+    warnings.extend(listed.map(|damage| format!("{name}: {}", describe(damage, bytes.len()))));
+    if damage.len() > LISTED_DAMAGE {
+        let more = counted((damage.len() - LISTED_DAMAGE) as u64, "more damaged place");
+        warnings.push(format!("{name}: skipped {more}"));
+    }
+    chunks
+}
+
+fn why_unreadable(bytes: &[u8], damage: &[Damage]) -> String {
+    let mangling = sniff::mangling(&bytes[..bytes.len().min(sniff::HEAD_BYTES)]);
+    match (damage.first().map(|damage| &damage.cause), mangling) {
+        (_, Some(why)) => why.into(),
+        (Some(newer @ ingcap::Error::NewerFormat { .. }), _) => {
+            format!("{newer}; update ingero-analyze")
+        }
+        (Some(ingcap::Error::Truncated) | None, _) => {
+            format!("the capture is cut short at byte {}, inside its first chunk", bytes.len())
+        }
+        (Some(cause), _) => format!("the capture is damaged, and no chunk survives: {cause}"),
+    }
+}
+
+fn describe(damage: &Damage, length: usize) -> String {
+    let (size, offset) = (bytes(damage.bytes.len() as u64), damage.bytes.start);
+    match &damage.cause {
+        ingcap::Error::Truncated if damage.bytes.end == length => format!(
+            "the file is cut short or still being written, so its last {size} and whatever \
+             followed are lost"
+        ),
+        cause => format!("{size} of damaged data at byte {offset} were skipped: {cause}"),
+    }
 }

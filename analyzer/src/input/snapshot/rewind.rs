@@ -1,0 +1,134 @@
+//! Runs a device's trace backwards from its final state, to find the state at the start.
+
+use super::{Device, Entry};
+use ingcap::{Event, Flags, Op, StackId};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+/// What was there before the first event, as checkpoint events in order of address.
+#[derive(Debug, Default)]
+pub(super) struct Start {
+    pub segments: Vec<Event>,
+    pub blocks: Vec<Event>,
+    /// Allocations that the trace never frees and the final state lacks.
+    pub unaccounted: u64,
+    /// Some tensors lie in segments that the snapshot does not describe.
+    pub segments_unknown: bool,
+}
+
+/// Also completes the trace: gives its events their pools, and ends frees that it leaves open.
+pub(super) fn to_start(device: &mut Device) -> Start {
+    let mut segments = Segments::default();
+    device.segments.iter().for_each(|&segment| segments.insert(segment));
+    let mut blocks: FxHashMap<u64, Event> = device.blocks.iter().map(|b| (b.address, *b)).collect();
+    let has_state = !device.segments.is_empty();
+    let infer_pools = !device.traced_pools && device.segments.iter().any(|s| s.pool != 0);
+    // Recent versions can leave whole kinds of event out of the trace.
+    let has_requests = device.trace.iter().any(|entry| entry.op == Op::FreeRequested);
+    let mut unaccounted = 0;
+
+    for entry in device.trace.iter_mut().rev() {
+        if infer_pools && entry.op != Op::Oom {
+            entry.pool = segments.holding(entry.address).map_or(0, |segment| segment.pool);
+        }
+        match entry.op {
+            Op::Alloc => unaccounted += u64::from(blocks.remove(&entry.address).is_none()),
+            Op::FreeCompleted => {
+                let flags = if has_requests { Flags::PENDING } else { Flags::NONE };
+                blocks.insert(entry.address, Event { flags, ..before(entry, Op::Alloc) });
+            }
+            Op::FreeRequested => match blocks.get_mut(&entry.address) {
+                Some(block) => block.flags = Flags(block.flags.0 & !Flags::PENDING.0),
+                None => {
+                    blocks.insert(entry.address, before(entry, Op::Alloc));
+                    if has_state {
+                        entry.op = Op::FreeCompleted;
+                    }
+                }
+            },
+            Op::SegmentAlloc | Op::SegmentMap => segments.remove(entry.address, entry.size),
+            Op::SegmentFree => segments.insert(before(entry, Op::SegmentAlloc)),
+            Op::SegmentUnmap => segments.insert(before(entry, Op::SegmentMap)),
+            _ => {}
+        }
+    }
+
+    let mut blocks: Vec<Event> = blocks.into_values().collect();
+    blocks.sort_unstable_by_key(|block| block.address);
+    measure_room(&mut blocks, &segments);
+    Start {
+        segments: segments.0.values().copied().collect(),
+        unaccounted: if has_state { unaccounted } else { 0 },
+        segments_unknown: !has_state && !covers_all(segments, &blocks, &device.trace),
+        blocks,
+    }
+}
+
+/// What `entry` releases. Its stack is that of the release, so the owner stays unknown.
+fn before(entry: &Entry, op: Op) -> Event {
+    Event { op, stack: StackId::NONE, ..entry.event() }
+}
+
+/// A block known only from its free has no true size. The room up to its neighbour tells the
+/// timeline whether a remainder too small to split off stayed on it.
+fn measure_room(blocks: &mut [Event], segments: &Segments) {
+    let mut next = u64::MAX;
+    for block in blocks.iter_mut().rev() {
+        if !block.flags.has(Flags::SIZED)
+            && let Some(segment) = segments.holding(block.address)
+            && segment.op == Op::SegmentAlloc
+        {
+            block.aux = next.min(end(segment)) - block.address;
+        }
+        next = block.address;
+    }
+}
+
+/// Whether every block, at the start and later, lies in a known segment.
+fn covers_all(mut segments: Segments, blocks: &[Event], trace: &[Entry]) -> bool {
+    blocks.iter().all(|block| segments.holding(block.address).is_some())
+        && trace.iter().all(|entry| {
+            if matches!(entry.op, Op::SegmentAlloc | Op::SegmentMap) {
+                segments.insert(entry.event());
+            }
+            entry.op != Op::Alloc || segments.holding(entry.address).is_some()
+        })
+}
+
+/// Ranges that do not overlap, by address.
+#[derive(Default)]
+struct Segments(BTreeMap<u64, Event>);
+
+impl Segments {
+    fn holding(&self, address: u64) -> Option<&Event> {
+        let (_, segment) = self.0.range(..=address).next_back()?;
+        (address < end(segment)).then_some(segment)
+    }
+
+    fn insert(&mut self, segment: Event) {
+        if segment.size > 0 {
+            self.remove(segment.address, segment.size);
+            self.0.insert(segment.address, segment);
+        }
+    }
+
+    /// The parts of a range outside the removed one stay: expandable segments are mapped in pieces.
+    fn remove(&mut self, start: u64, size: u64) {
+        let stop = start + size;
+        while let Some((&address, &old)) = self.0.range(..stop).next_back()
+            && end(&old) > start
+        {
+            self.0.remove(&address);
+            if end(&old) > stop {
+                self.0.insert(stop, Event { address: stop, size: end(&old) - stop, ..old });
+            }
+            if address < start {
+                self.0.insert(address, Event { size: start - address, ..old });
+            }
+        }
+    }
+}
+
+fn end(event: &Event) -> u64 {
+    event.address + event.size
+}
