@@ -9,6 +9,9 @@ mod allocator;
 mod cli;
 mod input;
 mod render;
+pub mod simulator;
 mod units;
 
+pub use allocator::settings::{Settings, SettingsError};
+pub use allocator::version::Version;
 pub use cli::run;

@@ -3,3 +3,5 @@
 pub(crate) mod blocks;
 pub(crate) mod rules;
 pub(crate) mod settings;
+pub(crate) mod tokens;
+pub(crate) mod version;

@@ -4,24 +4,24 @@
 //! `c10/cuda/CUDACachingAllocator.cpp`. Sizes saturate, since a request may be garbage.
 
 use super::settings::Settings;
+use crate::units::MIB;
 
-pub const MIB: u64 = 1 << 20;
 /// Every block is at least this big.
-pub const MIN_BLOCK: u64 = 512;
+pub(crate) const MIN_BLOCK: u64 = 512;
 /// The largest block of the small pool.
-pub const SMALL_LIMIT: u64 = MIB;
+pub(crate) const SMALL_LIMIT: u64 = MIB;
 /// The size of a small-pool segment, and the driver's granularity.
-pub const SMALL_SEGMENT: u64 = 2 * MIB;
+pub(crate) const SMALL_SEGMENT: u64 = 2 * MIB;
 /// From this size on, a request gets a segment of its own size.
-pub const OWN_SEGMENT: u64 = 10 * MIB;
+pub(crate) const OWN_SEGMENT: u64 = 10 * MIB;
 
 /// Rounds up to a multiple of `unit`, saturating.
-pub fn round_up(size: u64, unit: u64) -> u64 {
+pub(crate) fn round_up(size: u64, unit: u64) -> u64 {
     size.div_ceil(unit).saturating_mul(unit)
 }
 
 /// The size that the allocator looks for when asked for `requested` bytes.
-pub fn round_size(settings: &Settings, requested: u64) -> u64 {
+pub(crate) fn round_size(requested: u64, settings: &Settings) -> u64 {
     if requested <= MIN_BLOCK {
         return MIN_BLOCK;
     }
@@ -35,14 +35,13 @@ pub fn round_size(settings: &Settings, requested: u64) -> u64 {
 }
 
 /// Whether a rounded size is served by the small pool.
-pub fn is_small(rounded: u64) -> bool {
+pub(crate) fn is_small(rounded: u64) -> bool {
     rounded <= SMALL_LIMIT
 }
 
-/// Whether the rest of a free block is split off, or stays on the block as padding.
-pub fn should_split(settings: &Settings, small: bool, block_size: u64, rounded: u64) -> bool {
-    let rest = block_size.saturating_sub(rounded);
-    if small || settings.expandable_segments {
+/// Whether the `rest` of a free block is split off, or stays on the block as padding.
+pub(crate) fn should_split(rounded: u64, rest: u64, expandable: bool, settings: &Settings) -> bool {
+    if is_small(rounded) || expandable {
         rest >= MIN_BLOCK
     } else {
         rounded < settings.max_split_size && rest > SMALL_LIMIT
@@ -50,7 +49,7 @@ pub fn should_split(settings: &Settings, small: bool, block_size: u64, rounded: 
 }
 
 /// The segment that the driver is asked for when no free block serves a rounded size.
-pub fn segment_size(settings: &Settings, rounded: u64) -> u64 {
+pub(crate) fn segment_size(rounded: u64, settings: &Settings) -> u64 {
     if is_small(rounded) {
         SMALL_SEGMENT
     } else if rounded < OWN_SEGMENT {
@@ -61,7 +60,7 @@ pub fn segment_size(settings: &Settings, rounded: u64) -> u64 {
 }
 
 /// The unit in which an expandable segment is mapped and unmapped.
-pub fn page_size(settings: &Settings, small: bool) -> u64 {
+pub(crate) fn page_size(small: bool, settings: &Settings) -> u64 {
     if small { SMALL_SEGMENT } else { settings.large_segment_size }
 }
 
@@ -77,26 +76,26 @@ mod tests {
     #[test]
     fn requests_round_to_512_bytes_or_to_a_division() {
         let plain = settings("");
-        assert_eq!([0, 512, 513].map(|size| round_size(&plain, size)), [512, 512, 1024]);
-        assert!(round_size(&plain, u64::MAX) > u64::MAX / 2);
+        assert_eq!([0, 512, 513].map(|size| round_size(size, &plain)), [512, 512, 1024]);
+        assert!(round_size(u64::MAX, &plain) > u64::MAX / 2);
         // Between 1024 and 2048 MiB, four divisions lie 256 MiB apart.
         let quarters = settings("roundup_power2_divisions:4");
-        assert_eq!(round_size(&quarters, 1200 * MIB), 1280 * MIB);
-        assert_eq!(round_size(&quarters, 1024 * MIB), 1024 * MIB);
-        assert_eq!(round_size(&quarters, 1200), 1536);
+        assert_eq!(round_size(1200 * MIB, &quarters), 1280 * MIB);
+        assert_eq!(round_size(1024 * MIB, &quarters), 1024 * MIB);
+        assert_eq!(round_size(1200, &quarters), 1536);
     }
 
     #[test]
     fn segments_come_in_three_sizes() {
         let sizes = [MIB, MIB + 512, 10 * MIB, 11 * MIB];
-        assert_eq!(sizes.map(|size| segment_size(&settings(""), size) / MIB), [2, 20, 10, 12]);
+        assert_eq!(sizes.map(|size| segment_size(size, &settings("")) / MIB), [2, 20, 10, 12]);
     }
 
     #[test]
     fn a_large_block_keeps_a_remainder_of_up_to_one_mib() {
-        assert!(!should_split(&settings(""), false, 12 * MIB, 11 * MIB));
-        assert!(should_split(&settings(""), false, 12 * MIB, 11 * MIB - 512));
-        assert!(should_split(&settings("expandable_segments:True"), false, 12 * MIB, 11 * MIB));
-        assert!(!should_split(&settings("max_split_size_mb:64"), false, 80 * MIB, 64 * MIB));
+        assert!(!should_split(11 * MIB, MIB, false, &settings("")));
+        assert!(should_split(11 * MIB, MIB + 512, false, &settings("")));
+        assert!(should_split(11 * MIB, MIB, true, &settings("")));
+        assert!(!should_split(64 * MIB, 16 * MIB, false, &settings("max_split_size_mb:64")));
     }
 }

@@ -3,9 +3,10 @@
 //! Up to 2.9 the parser is `c10/cuda/CUDAAllocatorConfig.cpp`. From 2.10 most of it is
 //! `c10/core/AllocatorConfig.cpp`, which is a rewrite with slightly different limits.
 
-use super::rules::{MIB, OWN_SEGMENT};
-use super::tokens::Tokens;
+use super::rules::OWN_SEGMENT;
+use super::tokens::{Tokens, entries};
 use super::version::Version;
+use crate::units::MIB;
 
 /// Size classes of `roundup_power2_divisions`: powers of two from 1 MiB.
 const INTERVALS: usize = 16;
@@ -116,6 +117,25 @@ impl Settings {
         Ok(())
     }
 
+    /// The settings in force after a process applied `texts` in order. `torch` is its version as
+    /// recorded, and may be empty.
+    pub(crate) fn recorded<'a>(texts: impl IntoIterator<Item = &'a str>, torch: &str) -> Self {
+        let version = Version::parse(torch).unwrap_or(Version::NEWEST);
+        let mut settings = Self::default();
+        texts.into_iter().for_each(|text| settings.apply_recorded(text, version));
+        settings
+    }
+
+    /// Like [`apply`](Self::apply), but passes over the entries that it cannot read: the job may
+    /// have run a PyTorch that has more settings than we know.
+    pub(crate) fn apply_recorded(&mut self, text: &str, version: Version) {
+        if self.apply(text, version).is_err() {
+            let known: Vec<_> =
+                entries(text).filter(|entry| Self::parse(entry, version).is_ok()).collect();
+            self.apply(&known.join(","), version).ok();
+        }
+    }
+
     /// Whether `version` has the setting `key`.
     pub fn knows(key: &str, version: Version) -> bool {
         KEYS.iter()
@@ -194,11 +214,11 @@ impl Settings {
                     value,
                 )?;
             }
-            "pinned_reserve_segment_size_mb" => drop(megabytes(tokens, 1)?),
+            "pinned_reserve_segment_size_mb" => _ = megabytes(tokens, 1)?,
             "pinned_max_cached_size_mb" | "pinned_max_round_threshold_mb" => {
-                drop(tokens.integer()?)
+                _ = tokens.integer()?
             }
-            _ => drop(tokens.boolean()?),
+            _ => _ = tokens.boolean()?,
         }
         Ok(())
     }
@@ -216,8 +236,11 @@ impl Settings {
             let class = if tokens.skip(">") { None } else { Some(tokens.integer()?) };
             tokens.separator(":")?;
             let value = tokens.integer()?;
-            let off = value == 0 && version >= Version::v2(5);
-            require(off || value.is_power_of_two(), "needs powers of two as divisions", value)?;
+            require(
+                value == 0 || value.is_power_of_two(),
+                "needs powers of two as divisions",
+                value,
+            )?;
             if let Some(class) = class {
                 require(class.is_power_of_two(), "needs powers of two as sizes", class)?;
                 let index = (class.ilog2() as usize).min(INTERVALS - 1);

@@ -74,7 +74,7 @@ impl Tokens {
     /// Like C++'s `stoi` and `stoull`: `128MB` is 128, and a negative number wraps.
     pub(super) fn integer(&mut self) -> Result<u64, String> {
         let text = self.value()?;
-        let limit = if self.rewritten { u64::MAX.into() } else { i32::MAX.into() };
+        let limit = if self.rewritten { u64::MAX as u128 } else { i32::MAX as u128 };
         match leading::<i128>(&text) {
             Some(value) if value.unsigned_abs() <= limit => Ok(value as u64),
             _ => Err(format!("must be a whole number up to {limit}, not {text:?}")),
@@ -85,6 +85,16 @@ impl Tokens {
         let text = self.value()?;
         leading(&text).ok_or_else(|| format!("must be a number, not {text:?}"))
     }
+}
+
+/// The `name:value` entries of a settings string.
+pub(crate) fn entries(text: &str) -> impl Iterator<Item = &str> {
+    let mut in_list = false;
+    let ends_entry = move |c| {
+        in_list = c == '[' || (in_list && c != ']');
+        c == ',' && !in_list
+    };
+    text.split(ends_entry).map(str::trim).filter(|entry| !entry.is_empty())
 }
 
 /// The number that `text` begins with.

@@ -1,0 +1,278 @@
+//! A model of PyTorch's CUDA caching allocator on one device: requests and settings in, addresses
+//! and out-of-memory errors out. It has no I/O and no clock, and knows nothing of captures.
+//!
+//! The behaviour is that of `DeviceCachingAllocator` in `c10/cuda/CUDACachingAllocator.cpp`, and
+//! the `differential` example holds it to the real library. When a deferred free completes is up
+//! to the GPU, so the caller says.
+
+mod adopt;
+mod cache;
+mod expandable;
+mod release;
+#[cfg(test)]
+mod tests;
+
+use crate::allocator::blocks::BlockId;
+use crate::allocator::rules;
+use crate::allocator::settings::Settings;
+use crate::allocator::version::Version;
+pub(crate) use adopt::{AdoptedBlock, AdoptedSegment};
+use cache::{Cache, ListId, State};
+use std::collections::BTreeSet;
+
+/// A capacity beyond any device, and small enough that sums of sizes cannot overflow.
+pub const UNLIMITED: u64 = 1 << 52;
+
+/// The caller's name for a live allocation. Keys index a table, so keep them small by reusing them.
+pub type Key = u32;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Request {
+    pub size: u64,
+    pub stream: u64,
+    /// Zero is the default pool.
+    pub pool: u64,
+    /// A CUDA graph is being captured, so the allocator may not synchronise and retry.
+    pub capturing: bool,
+    /// Where the driver puts a new segment, if this request needs one. Best fit breaks ties by
+    /// address. Without it, segments go downwards, as the driver's mostly do.
+    pub segment_address: Option<u64>,
+}
+
+/// A request that the allocator could not serve.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct OutOfMemory {
+    /// How many more bytes the last attempt needed.
+    pub short_by: u64,
+}
+
+/// Counters, with the meanings that they have in `torch.cuda.memory_stats()`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub allocated: u64,
+    pub reserved: u64,
+    /// Allocated, or freed and not yet reusable.
+    pub active: u64,
+    pub inactive_split: u64,
+    pub peak_allocated: u64,
+    pub peak_reserved: u64,
+    pub retries: u64,
+    pub ooms: u64,
+    pub device_allocs: u64,
+    pub device_frees: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Simulator {
+    settings: Settings,
+    version: Version,
+    device_total: u64,
+    capacity: u64,
+    /// The limit that a memory fraction sets.
+    cap: Option<u64>,
+    cache: Cache,
+    held: Vec<Option<BlockId>>,
+    pending: BTreeSet<Key>,
+    lowest_address: u64,
+    stats: Stats,
+}
+
+impl Simulator {
+    /// An empty allocator that has a device of `device_total` bytes to itself.
+    pub fn new(settings: Settings, version: Version, device_total: u64) -> Self {
+        let (fraction, device_total) = (settings.memory_fraction, device_total.min(UNLIMITED));
+        let mut simulator = Self {
+            settings,
+            version,
+            device_total,
+            capacity: device_total,
+            cap: None,
+            cache: Cache::default(),
+            held: Vec::new(),
+            pending: BTreeSet::new(),
+            lowest_address: 1 << 62,
+            stats: Stats::default(),
+        };
+        if let Some(fraction) = fraction {
+            simulator.set_memory_fraction(fraction);
+        }
+        simulator
+    }
+
+    pub fn settings_mut(&mut self) -> &mut Settings {
+        &mut self.settings
+    }
+
+    /// Sets the most that the driver lets the allocator hold: the device less everyone else's share.
+    pub fn set_capacity(&mut self, bytes: u64) {
+        self.capacity = bytes.min(UNLIMITED);
+    }
+
+    /// `torch.cuda.set_per_process_memory_fraction`.
+    pub fn set_memory_fraction(&mut self, fraction: f64) {
+        // From 2.10, a fraction of 1 is no fraction, which also turns garbage collection off.
+        let counts = fraction < 1.0 || self.version < Version::v2(10);
+        self.cap = counts.then_some((fraction * self.device_total as f64) as u64);
+    }
+
+    /// Sets a memory fraction by the limit that it comes to.
+    pub fn set_cap(&mut self, bytes: Option<u64>) {
+        self.cap = bytes;
+    }
+
+    /// The most that the allocator may hold now.
+    pub fn limit(&self) -> u64 {
+        self.capacity.min(self.cap.unwrap_or(u64::MAX))
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats { inactive_split: self.cache.inactive_split, ..self.stats }
+    }
+
+    /// Reserved bytes that `empty_cache()` could not give back. It is a little low while frees
+    /// are pending, since all of those count as returnable.
+    pub fn needed(&self) -> u64 {
+        self.stats.reserved - self.cache.releasable - (self.stats.active - self.stats.allocated)
+    }
+
+    /// Serves a request and returns its address. Whatever `key` still named is freed first.
+    pub fn alloc(&mut self, key: Key, request: &Request) -> Result<u64, OutOfMemory> {
+        self.free(key);
+        let size = rules::round_size(request.size.min(2 * UNLIMITED), &self.settings);
+        let small = rules::is_small(size);
+        let list = self.cache.list(request.pool, request.stream, small);
+        if request.pool == 0 && !small && self.collects_garbage() {
+            self.cache.searches += 1;
+        }
+        let id = match self.best_fit(list, size) {
+            Some(id) => id,
+            None => self.grow(list, size, request).inspect_err(|_| self.stats.ooms += 1)?,
+        };
+        self.cache.take(id);
+        let rest = self.cache[id].size - size;
+        if rules::should_split(size, rest, self.settings.expandable_segments, &self.settings) {
+            let rest = self.cache.split(id, size);
+            self.cache.put(rest, State::Free);
+        }
+        self.hold(key, id);
+        Ok(self.cache[id].address)
+    }
+
+    /// Frees an allocation, or completes its deferred free. Does nothing if that has happened.
+    pub fn free(&mut self, key: Key) {
+        let Some(id) = self.held.get_mut(key as usize).and_then(Option::take) else { return };
+        let size = self.cache[id].size;
+        if !self.pending.remove(&key) {
+            self.stats.allocated -= size;
+        }
+        self.stats.active -= size;
+        self.cache.merge_and_put(id, State::Free);
+    }
+
+    /// Frees an allocation that other streams still use. It stays out of reach until
+    /// [`free`](Self::free), or until the allocator synchronises.
+    pub fn defer(&mut self, key: Key) {
+        if let Some(&Some(id)) = self.held.get(key as usize)
+            && self.pending.insert(key)
+        {
+            self.stats.allocated -= self.cache[id].size;
+        }
+    }
+
+    /// The last owner of a private pool gave it up, so its cache may go back to the driver.
+    pub fn release_pool(&mut self, pool: u64) {
+        self.cache.release_pool(pool);
+    }
+
+    fn hold(&mut self, key: Key, id: BlockId) {
+        if self.held.len() <= key as usize {
+            self.held.resize(key as usize + 1, None);
+        }
+        self.held[key as usize] = Some(id);
+        self.stats.allocated += self.cache[id].size;
+        self.stats.active += self.cache[id].size;
+        self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);
+    }
+
+    fn best_fit(&self, list: ListId, size: u64) -> Option<BlockId> {
+        let mut fits = self.cache.free_from(list, size);
+        let mut id = fits.next()?;
+        if self.cache[id].data.is_expandable() {
+            id = self.best_expandable_fit(id, fits)?;
+        }
+        let Settings { max_split_size, max_non_split_rounding, .. } = self.settings;
+        let too_big = if size < max_split_size {
+            max_split_size
+        } else {
+            size.saturating_add(max_non_split_rounding)
+        };
+        (self.cache[id].size < too_big).then_some(id)
+    }
+
+    /// Gets a free block of at least `size` bytes from the driver, giving cache back if it must.
+    /// The cache is not searched again, even if synchronising has freed a block that would do.
+    fn grow(&mut self, list: ListId, size: u64, request: &Request) -> Result<BlockId, OutOfMemory> {
+        if self.collects_garbage() {
+            self.collect_garbage();
+        }
+        let mut attempt = self.ask_driver(list, size, request);
+        if attempt.is_err() && self.settings.throw_at_fraction && self.over_cap(size) > 0 {
+            return attempt;
+        }
+        if attempt.is_err() && self.release_oversize(list, size) {
+            attempt = self.ask_driver(list, size, request);
+        }
+        if attempt.is_err() && !request.capturing {
+            self.empty_cache();
+            self.stats.retries += 1;
+            attempt = self.ask_driver(list, size, request);
+        }
+        attempt
+    }
+
+    /// By how much a new segment would pass the memory fraction. An expandable segment is judged
+    /// by that size too, though it may need less.
+    fn over_cap(&self, size: u64) -> u64 {
+        let after = self.stats.reserved.saturating_add(rules::segment_size(size, &self.settings));
+        after.saturating_sub(self.cap.unwrap_or(u64::MAX))
+    }
+
+    fn ask_driver(
+        &mut self,
+        list: ListId,
+        size: u64,
+        request: &Request,
+    ) -> Result<BlockId, OutOfMemory> {
+        if let short_by @ 1.. = self.over_cap(size) {
+            return Err(OutOfMemory { short_by });
+        }
+        // Private pools learnt to expand in 2.5.
+        if self.settings.expandable_segments
+            && (request.pool == 0 || self.version >= Version::v2(5))
+        {
+            return self.expand(list, size, request);
+        }
+        let size = rules::segment_size(size, &self.settings);
+        self.reserve(size)?;
+        let address = self.place(size, request.segment_address);
+        Ok(self.cache.add_segment(list, address, size, None))
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<(), OutOfMemory> {
+        let after = self.stats.reserved.saturating_add(bytes);
+        if after > self.capacity {
+            return Err(OutOfMemory { short_by: after - self.capacity });
+        }
+        self.stats.reserved = after;
+        self.stats.peak_reserved = self.stats.peak_reserved.max(after);
+        self.stats.device_allocs += 1;
+        Ok(())
+    }
+
+    /// Addresses only break ties, so it does no harm if given and made-up segments overlap.
+    fn place(&mut self, size: u64, wanted: Option<u64>) -> u64 {
+        let address = wanted.unwrap_or(self.lowest_address.saturating_sub(size)).min(1 << 62);
+        self.lowest_address = self.lowest_address.min(address);
+        address
+    }
+}
