@@ -32,4 +32,6 @@ int nvmlDeviceGetComputeRunningProcesses(uintptr_t device, unsigned *count, stru
 #define UNSUPPORTED(name) int name(void) { return 3; }
 UNSUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType)
 UNSUPPORTED(nvmlDeviceGetNvLinkRemotePciInfo_v2)
-UNSUPPORTED(nvmlDeviceGetGpuFabricInfoV)
+
+/* Leaves the caller's state as it is, which means that there is no fabric. */
+int nvmlDeviceGetGpuFabricInfoV(uintptr_t device, void *info) { return OK; }

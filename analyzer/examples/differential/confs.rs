@@ -43,7 +43,7 @@ pub fn compare_parsers(real: &Real, version: Version) -> Result<usize> {
         per_process_memory_fraction pinned_free_catch_all pinned_max_cached_size_mb
         pinned_max_round_threshold_mb pinned_num_register_threads pinned_reserve_segment_size_mb
         pinned_use_background_threads pinned_use_cuda_host_register release_lock_on_cudamalloc
-        roundup_power2_divisions throw_on_cudamalloc_oom expandable_segments_reserve_by_class nonsense";
+        roundup_power2_divisions throw_on_cudamalloc_oom  nonsense";
     let endings = ": :True :true :False, :True,, ,True =True :0 :1 :4 :10 :11 :20 :21 :128MB :-1 :0.5 :1.0 :1e-1
         :4294967296 :x :native :[4:2] :[4:0,>:2] :[3:2] :[4:3] :[4:2,] :[] :64;backend:native :64,backend:native";
     let mut differences = Vec::new();

@@ -193,7 +193,14 @@ impl<'a> Episode<'a> {
     }
 
     fn record_stream(&mut self) -> Result<()> {
-        let (which, index) = (self.rng.usize(..self.live.len()), self.rng.usize(..STREAMS.len()));
+        // In 2.12, ties depend on the order in which frees complete. Across streams and after a
+        // capture, that is the order of a hash table of pointers.
+        let one_queue = self.version == Version::v2(12);
+        if one_queue && self.uses_graphs {
+            return Ok(());
+        }
+        let which = self.rng.usize(..self.live.len());
+        let index = if one_queue { 1 } else { self.rng.usize(..STREAMS.len()) };
         let tensor = &mut self.live[which];
         if tensor.stream != STREAMS[index] && !tensor.used_on.contains(&index) {
             tensor.used_on.push(index);

@@ -49,7 +49,7 @@ pub struct Settings {
     pub expandable_segments: bool,
     /// `per_process_memory_fraction`, which counts only when the allocator starts.
     pub memory_fraction: Option<f64>,
-    /// `throw_on_cudamalloc_oom`: at the memory fraction, fail without releasing the cache.
+    /// `throw_on_cudamalloc_oom`: fail at once, without releasing the cache.
     pub throw_at_fraction: bool,
     /// `backend:cudaMallocAsync`, under which the caching allocator is not used.
     pub async_backend: bool,

@@ -37,7 +37,7 @@ impl Simulator {
                 self.cache[*id].address <= address && address + size <= self.cache[*id].end()
             };
             let gap = self.cache.unmapped(list).find(holds);
-            let gap = gap.unwrap_or_else(|| self.reserve_addresses(list, size, Some(address)));
+            let gap = gap.unwrap_or_else(|| self.reserve_addresses(list, Some(address)));
             let end = (address + size).min(self.cache[gap].end());
             self.stats.reserved += end - address;
             let pages = self.cache.carve(gap, address..end);

@@ -2,7 +2,9 @@
 
 use crate::allocator::blocks::{Block, BlockId, Blocks};
 use crate::allocator::rules::round_up;
+use crate::allocator::version::Version;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::ops::{Index, Range};
 
@@ -17,12 +19,35 @@ pub(super) enum State {
     Unmapped,
 }
 
+/// Which of several free blocks of one size is the best fit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Ties {
+    #[default]
+    LowestAddress,
+    /// The one whose `Block` object PyTorch made first (pytorch/pytorch#178362).
+    OldestBlock,
+    /// The lowest one in the oldest segment (pytorch/pytorch#183591).
+    OldestSegment,
+}
+
+impl Ties {
+    pub fn of(version: Version) -> Self {
+        match version.cmp(&Version::v2(12)) {
+            Ordering::Less => Self::LowestAddress,
+            Ordering::Equal => Self::OldestBlock,
+            Ordering::Greater => Self::OldestSegment,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Slot {
     pub state: State,
     pub list: ListId,
     /// Where the segment begins.
     origin: u64,
+    /// Orders blocks of one size, lowest first.
+    rank: u64,
     /// The page size of an expandable segment, or else zero.
     pub page: u64,
     /// [`Cache::searches`] when the block became free.
@@ -42,7 +67,7 @@ pub(super) struct List {
     pub small: bool,
     /// False for a private pool that still has an owner.
     pub may_release: bool,
-    /// By size, then address. `None` sorts first, and serves as a lower bound.
+    /// By size, then rank. `None` sorts first, and serves as a lower bound.
     free: BTreeSet<(u64, u64, Option<BlockId>)>,
     /// By address.
     unmapped: BTreeSet<(u64, BlockId)>,
@@ -51,6 +76,8 @@ pub(super) struct List {
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Cache {
+    ties: Ties,
+    last_rank: u64,
     blocks: Blocks<Slot>,
     pub lists: Vec<List>,
     list_ids: FxHashMap<(u64, u64, bool), ListId>,
@@ -71,6 +98,10 @@ impl Index<BlockId> for Cache {
 }
 
 impl Cache {
+    pub fn new(ties: Ties) -> Self {
+        Self { ties, ..Self::default() }
+    }
+
     pub fn list(&mut self, pool: u64, stream: u64, small: bool) -> ListId {
         *self.list_ids.entry((pool, stream, small)).or_insert_with(|| {
             let may_release = pool == 0 || self.released_pools.contains(&pool);
@@ -118,7 +149,9 @@ impl Cache {
         size: u64,
         page: Option<u64>,
     ) -> BlockId {
+        let rank = if self.ties == Ties::LowestAddress { address } else { self.new_ranks(size) };
         let slot = Slot {
+            rank,
             state: State::Taken,
             list,
             origin: address,
@@ -137,8 +170,32 @@ impl Cache {
     }
 
     /// Cuts a taken block after `size` bytes, and returns the rest, also taken.
-    pub fn split(&mut self, id: BlockId, size: u64) -> BlockId {
-        self.blocks.split(id, size, self.blocks[id].data)
+    fn split(&mut self, id: BlockId, size: u64) -> BlockId {
+        let mut slot = self.blocks[id].data;
+        if self.ties != Ties::OldestBlock {
+            slot.rank = slot.rank.wrapping_add(size);
+        }
+        self.blocks.split(id, size, slot)
+    }
+
+    /// Keeps the first `size` bytes of a taken block, and lists the rest as free.
+    pub fn trim(&mut self, id: BlockId, size: u64) {
+        let rest = self.split(id, size);
+        self.renew(id);
+        self.put(rest, State::Free);
+    }
+
+    /// Marks the part of a split for which PyTorch makes a new object.
+    fn renew(&mut self, id: BlockId) {
+        if self.ties == Ties::OldestBlock {
+            self.blocks[id].data.rank = self.new_ranks(1);
+        }
+    }
+
+    fn new_ranks(&mut self, count: u64) -> u64 {
+        let first = self.last_rank;
+        self.last_rank = first.wrapping_add(count);
+        first
     }
 
     /// Takes the part `range` of a listed block. What lies around it stays as it was.
@@ -148,10 +205,12 @@ impl Cache {
         if range.start > address {
             let before = id;
             id = self.split(before, range.start - address);
+            self.renew(before);
             self.put(before, state);
         }
         if range.end < address + size {
             let after = self.split(id, range.end - range.start);
+            self.renew(after);
             self.put(after, state);
         }
         id
@@ -164,7 +223,7 @@ impl Cache {
         if block.data.state == State::Unmapped {
             list.unmapped.remove(&(block.address, id));
         } else {
-            list.free.remove(&(block.size, block.address, Some(id)));
+            list.free.remove(&(block.size, block.data.rank, Some(id)));
             self.count(id, |total, bytes| *total -= bytes);
         }
         self.blocks[id].data.state = State::Taken;
@@ -178,7 +237,7 @@ impl Cache {
         if state == State::Unmapped {
             list.unmapped.insert((block.address, id));
         } else {
-            list.free.insert((block.size, block.address, Some(id)));
+            list.free.insert((block.size, block.data.rank, Some(id)));
             self.count(id, |total, bytes| *total += bytes);
         }
     }
@@ -191,6 +250,9 @@ impl Cache {
         }
         if let Some(prev) = self[id].prev.filter(|&prev| self[prev].data.state == state) {
             self.take(prev);
+            if self.ties == Ties::OldestBlock {
+                self.blocks[prev].data.rank = self[id].data.rank;
+            }
             self.blocks.merge_next(prev);
             id = prev;
         }

@@ -5,6 +5,7 @@ use super::{OutOfMemory, Request, Simulator, UNLIMITED};
 use crate::allocator::blocks::BlockId;
 use crate::allocator::rules;
 use crate::allocator::settings::Reserve;
+use crate::allocator::version::Version;
 
 impl Simulator {
     /// Chooses between an expandable best fit and the `larger` free blocks after it.
@@ -45,7 +46,13 @@ impl Simulator {
     ) -> Result<BlockId, OutOfMemory> {
         let mut id = match self.lowest_room(list, size) {
             Some(id) => id,
-            None => self.reserve_addresses(list, size, request.segment_address),
+            // From 2.15, a request that no segment could hold does not start one.
+            None if self.version >= Version::v2(15) && size > self.span(list).0 => {
+                return Err(OutOfMemory {
+                    short_by: (self.stats.reserved + size).saturating_sub(self.capacity),
+                });
+            }
+            None => self.reserve_addresses(list, request.segment_address),
         };
         if self.cache[id].data.state == State::Unmapped {
             id = self.map(id, size)?;
@@ -68,13 +75,15 @@ impl Simulator {
         })
     }
 
-    /// Starts an expandable segment, for a request of `size` bytes.
-    pub(super) fn reserve_addresses(
-        &mut self,
-        list: ListId,
-        size: u64,
-        address: Option<u64>,
-    ) -> BlockId {
+    /// Starts an expandable segment.
+    pub(super) fn reserve_addresses(&mut self, list: ListId, address: Option<u64>) -> BlockId {
+        let (span, page) = self.span(list);
+        let address = self.place(span, address);
+        self.cache.add_segment(list, address, span, Some(page))
+    }
+
+    /// The address space of a new expandable segment, and its page size.
+    fn span(&self, list: ListId) -> (u64, u64) {
         let full = self.device_total + self.device_total / 8;
         let wanted = match self.settings.expandable_reserve {
             Some(Reserve::OfDevice(share)) => (share * self.device_total as f64) as u64,
@@ -83,9 +92,7 @@ impl Simulator {
         };
         let page =
             rules::page_size(self.cache.lists[list as usize].small, &self.settings).min(UNLIMITED);
-        let span = rules::round_up(wanted.max(size).min(full).max(1), page);
-        let address = self.place(span, address);
-        self.cache.add_segment(list, address, span, Some(page))
+        (rules::round_up(wanted.min(full).max(1), page), page)
     }
 
     /// Maps the first pages of a gap, and returns the free block that they become part of.

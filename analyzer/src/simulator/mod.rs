@@ -17,8 +17,8 @@ use crate::allocator::rules;
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 pub(crate) use adopt::{AdoptedBlock, AdoptedSegment};
-use cache::{Cache, ListId, State};
-use std::collections::BTreeSet;
+use cache::{Cache, ListId, State, Ties};
+use std::collections::BTreeMap;
 
 /// A capacity beyond any device, and small enough that sums of sizes cannot overflow.
 pub const UNLIMITED: u64 = 1 << 52;
@@ -34,8 +34,8 @@ pub struct Request {
     pub pool: u64,
     /// A CUDA graph is being captured, so the allocator may not synchronise and retry.
     pub capturing: bool,
-    /// Where the driver puts a new segment, if this request needs one. Best fit breaks ties by
-    /// address. Without it, segments go downwards, as the driver's mostly do.
+    /// Where the driver puts a new segment, if this request needs one. Up to 2.11, best fit breaks
+    /// ties by address. Without it, segments go downwards, as the driver's mostly do.
     pub segment_address: Option<u64>,
 }
 
@@ -62,6 +62,12 @@ pub struct Stats {
     pub device_frees: u64,
 }
 
+#[derive(Debug, Clone, Copy)]
+struct Held {
+    id: BlockId,
+    ticket: Option<u64>,
+}
+
 #[derive(Debug, Clone)]
 pub struct Simulator {
     settings: Settings,
@@ -71,8 +77,9 @@ pub struct Simulator {
     /// The limit that a memory fraction sets.
     cap: Option<u64>,
     cache: Cache,
-    held: Vec<Option<BlockId>>,
-    pending: BTreeSet<Key>,
+    held: Vec<Option<Held>>,
+    /// Deferred frees by ticket, which is the order in which synchronising completes them.
+    pending: BTreeMap<u64, Key>,
     lowest_address: u64,
     stats: Stats,
 }
@@ -87,9 +94,9 @@ impl Simulator {
             device_total,
             capacity: device_total,
             cap: None,
-            cache: Cache::default(),
+            cache: Cache::new(Ties::of(version)),
             held: Vec::new(),
-            pending: BTreeSet::new(),
+            pending: BTreeMap::new(),
             lowest_address: 1 << 62,
             stats: Stats::default(),
         };
@@ -146,13 +153,12 @@ impl Simulator {
         }
         let id = match self.best_fit(list, size) {
             Some(id) => id,
-            None => self.grow(list, size, request).inspect_err(|_| self.stats.ooms += 1)?,
+            None => self.grow(list, size, request)?,
         };
         self.cache.take(id);
         let rest = self.cache[id].size - size;
         if rules::should_split(size, rest, self.settings.expandable_segments, &self.settings) {
-            let rest = self.cache.split(id, size);
-            self.cache.put(rest, State::Free);
+            self.cache.trim(id, size);
         }
         self.hold(key, id);
         Ok(self.cache[id].address)
@@ -160,10 +166,14 @@ impl Simulator {
 
     /// Frees an allocation, or completes its deferred free. Does nothing if that has happened.
     pub fn free(&mut self, key: Key) {
-        let Some(id) = self.held.get_mut(key as usize).and_then(Option::take) else { return };
+        let Some(Held { id, ticket }) = self.held.get_mut(key as usize).and_then(Option::take)
+        else {
+            return;
+        };
         let size = self.cache[id].size;
-        if !self.pending.remove(&key) {
-            self.stats.allocated -= size;
+        match ticket {
+            Some(ticket) => _ = self.pending.remove(&ticket),
+            None => self.stats.allocated -= size,
         }
         self.stats.active -= size;
         self.cache.merge_and_put(id, State::Free);
@@ -172,10 +182,10 @@ impl Simulator {
     /// Frees an allocation that other streams still use. It stays out of reach until
     /// [`free`](Self::free), or until the allocator synchronises.
     pub fn defer(&mut self, key: Key) {
-        if let Some(&Some(id)) = self.held.get(key as usize)
-            && self.pending.insert(key)
-        {
-            self.stats.allocated -= self.cache[id].size;
+        if let Some(Some(Held { id, ticket: ticket @ None })) = self.held.get_mut(key as usize) {
+            let next = self.pending.last_key_value().map_or(0, |(last, _)| last + 1);
+            self.pending.insert(*ticket.insert(next), key);
+            self.stats.allocated -= self.cache[*id].size;
         }
     }
 
@@ -188,7 +198,7 @@ impl Simulator {
         if self.held.len() <= key as usize {
             self.held.resize(key as usize + 1, None);
         }
-        self.held[key as usize] = Some(id);
+        self.held[key as usize] = Some(Held { id, ticket: None });
         self.stats.allocated += self.cache[id].size;
         self.stats.active += self.cache[id].size;
         self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);
@@ -212,29 +222,47 @@ impl Simulator {
     /// Gets a free block of at least `size` bytes from the driver, giving cache back if it must.
     /// The cache is not searched again, even if synchronising has freed a block that would do.
     fn grow(&mut self, list: ListId, size: u64, request: &Request) -> Result<BlockId, OutOfMemory> {
-        if self.collects_garbage() {
+        // From 2.16, nothing at all is released during a graph capture.
+        let may_release = !request.capturing || self.version < Version::v2(16);
+        if may_release && self.collects_garbage() {
             self.collect_garbage();
         }
+        let mut rejected = self.rejects(size);
         let mut attempt = self.ask_driver(list, size, request);
-        if attempt.is_err() && self.settings.throw_at_fraction && self.over_cap(size) > 0 {
+        if rejected {
             return attempt;
         }
-        if attempt.is_err() && self.release_oversize(list, size) {
+        if attempt.is_err() && may_release && self.release_oversize(list, size) {
+            rejected = self.rejects(size);
             attempt = self.ask_driver(list, size, request);
         }
         if attempt.is_err() && !request.capturing {
             self.empty_cache();
             self.stats.retries += 1;
+            rejected |= self.rejects(size);
             attempt = self.ask_driver(list, size, request);
         }
+        self.stats.ooms += u64::from(attempt.is_err() && !rejected);
         attempt
+    }
+
+    /// Whether `throw_on_cudamalloc_oom` turns a request down. It goes by the fraction in the
+    /// settings, sees only what the fraction in force lets through, and is not counted as an OOM.
+    fn rejects(&self, size: u64) -> bool {
+        let limit = self.settings.memory_fraction.unwrap_or(1.0) * self.device_total as f64;
+        self.settings.throw_at_fraction
+            && self.over_cap(size) == 0
+            && self.with_segment_for(size) > limit as u64
+    }
+
+    fn with_segment_for(&self, size: u64) -> u64 {
+        self.stats.reserved.saturating_add(rules::segment_size(size, &self.settings))
     }
 
     /// By how much a new segment would pass the memory fraction. An expandable segment is judged
     /// by that size too, though it may need less.
     fn over_cap(&self, size: u64) -> u64 {
-        let after = self.stats.reserved.saturating_add(rules::segment_size(size, &self.settings));
-        after.saturating_sub(self.cap.unwrap_or(u64::MAX))
+        self.with_segment_for(size).saturating_sub(self.cap.unwrap_or(u64::MAX))
     }
 
     fn ask_driver(
@@ -243,7 +271,7 @@ impl Simulator {
         size: u64,
         request: &Request,
     ) -> Result<BlockId, OutOfMemory> {
-        if let short_by @ 1.. = self.over_cap(size) {
+        if let short_by @ 1.. = self.over_cap(size).max(self.rejects(size).into()) {
             return Err(OutOfMemory { short_by });
         }
         // Private pools learnt to expand in 2.5.

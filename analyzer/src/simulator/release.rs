@@ -8,7 +8,7 @@ impl Simulator {
     /// `torch.cuda.empty_cache()`, which is also the last resort before an out-of-memory error.
     /// It synchronises, so every deferred free completes.
     pub fn empty_cache(&mut self) {
-        while let Some(&key) = self.pending.first() {
+        while let Some((_, &key)) = self.pending.first_key_value() {
             self.free(key);
         }
         let free = self.cache.releasable_lists().flat_map(|list| self.cache.free_from(list, 0));
