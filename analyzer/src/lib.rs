@@ -10,6 +10,7 @@ mod cli;
 mod input;
 mod render;
 pub mod simulator;
+mod timeline;
 mod units;
 
 pub use allocator::settings::{Settings, SettingsError};

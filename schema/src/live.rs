@@ -33,6 +33,7 @@ struct DeviceState {
     released_pools: BTreeMap<u64, Event>,
     totals: Option<Event>,
     memory_info: Option<Event>,
+    last_requested: u64,
 }
 
 impl Live {
@@ -140,13 +141,16 @@ impl DeviceState {
                     block.flags = block.flags | Flags::PENDING;
                     size = block.size;
                 }
+                self.last_requested = start;
                 self.adjust_totals(size, 0, u64::saturating_sub);
             }
             Op::FreeCompleted => {
-                if let Some(block) = self.blocks.remove(&start)
-                    && !block.flags.has(Flags::PENDING)
-                {
-                    self.adjust_totals(block.size, 0, u64::saturating_sub);
+                let (counted, size) = match self.blocks.remove(&start) {
+                    Some(block) => (block.flags.has(Flags::PENDING), block.size),
+                    None => (self.last_requested == start, event.size),
+                };
+                if !counted {
+                    self.adjust_totals(size, 0, u64::saturating_sub);
                 }
             }
             Op::SegmentAlloc | Op::SegmentMap => {

@@ -1,0 +1,114 @@
+//! Where a GPU's memory was: rows that add up to its total.
+
+use super::Counters;
+use super::history::{Allocator, Failure, Mark};
+use super::series::Sample;
+use super::tally::others;
+use ingcap::{GpuSample, GpuUser, Op};
+
+/// In bytes. `None` is what the capture does not show.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Ledger {
+    pub live: u64,
+    pub rounding: u64,
+    pub pending: u64,
+    pub pinned: u64,
+    pub releasable: u64,
+    /// Reserved by PyTorch, and not known to be any of the above.
+    pub unknown: u64,
+    /// Held by this process outside PyTorch's allocator, CUDA's context included.
+    pub outside: Option<u64>,
+    /// The part of `outside` that recorded calls allocated.
+    pub direct: u64,
+    pub others: Option<u64>,
+    /// Outside PyTorch's allocator, and not known to be this process's or another's.
+    pub unattributed: u64,
+    pub free: Option<u64>,
+    pub total: Option<u64>,
+    /// The other processes, largest first.
+    pub neighbours: Vec<GpuUser>,
+}
+
+impl Ledger {
+    pub fn reserved(&self) -> u64 {
+        self.live + self.rounding + self.pending + self.pinned + self.releasable + self.unknown
+    }
+
+    fn new(
+        counters: &Counters,
+        direct: u64,
+        free: Option<u64>,
+        others: Option<u64>,
+        total: Option<u64>,
+    ) -> Self {
+        let known = counters.active() + counters.pinned + counters.releasable;
+        let mut ledger = Ledger {
+            live: counters.requested.min(counters.allocated),
+            rounding: counters.allocated.saturating_sub(counters.requested),
+            pending: counters.pending,
+            pinned: counters.pinned,
+            releasable: counters.releasable,
+            unknown: counters.reserved.saturating_sub(known),
+            direct,
+            free,
+            total: total.filter(|&total| total >= counters.reserved),
+            ..Ledger::default()
+        };
+        if let Some(total) = ledger.total {
+            let room = total.saturating_sub(ledger.reserved());
+            ledger.free = free.map(|free| free.min(room));
+            let rest = room - ledger.free.unwrap_or(0);
+            ledger.direct = direct.min(rest);
+            ledger.others = others.map(|others| others.min(rest - ledger.direct));
+            match (ledger.free, ledger.others) {
+                (Some(_), Some(others)) => ledger.outside = Some(rest - others),
+                _ => ledger.unattributed = rest - ledger.direct - ledger.others.unwrap_or(0),
+            }
+        }
+        ledger
+    }
+}
+
+impl Allocator {
+    /// The ledger at the busiest point of a sample.
+    pub fn ledger_of(&self, sample: &Sample) -> Ledger {
+        let free = sample.capacity.map(|capacity| capacity.saturating_sub(sample.peak.reserved));
+        Ledger::new(&sample.peak, sample.direct, free, sample.others, self.total)
+    }
+
+    pub fn ledger(&self, mark: &Mark) -> Ledger {
+        let failure = self.failures().find(|failure| failure.mark.at == mark.at);
+        let sample = self.sample_at(mark.at);
+        let mut others = sample.and_then(|sample| sample.others);
+        let held = |others: Option<u64>| mark.counters.reserved + mark.direct + others.unwrap_or(0);
+        let mut free =
+            sample.and_then(|sample| sample.accounted).map(|all| all.saturating_sub(held(others)));
+        let mut reading = self.gpu_sample.as_deref();
+        if let Some(failure) = failure {
+            if failure.event.op == Op::Oom {
+                free = Some(failure.event.address);
+            }
+            reading = closest_reading(failure, free);
+            others = reading.and_then(|reading| self::others(reading, self.pid));
+        }
+        let mut ledger = Ledger::new(&mark.counters, mark.direct, free, others, self.total);
+        if let Some(reading) = reading.filter(|_| ledger.others.is_some_and(|others| others > 0)) {
+            ledger.neighbours = reading
+                .users
+                .iter()
+                .filter(|user| !(user.matched && user.pid == self.pid))
+                .cloned()
+                .collect();
+            ledger.neighbours.sort_by_key(|user| std::cmp::Reverse(user.bytes));
+        }
+        ledger
+    }
+}
+
+/// A neighbour may come or go between two readings. The one that agrees on free memory is right.
+fn closest_reading(failure: &Failure, free: Option<u64>) -> Option<&GpuSample> {
+    let readings = failure.samples.iter().flatten();
+    readings
+        .min_by_key(|reading| reading.free_bytes.abs_diff(free.unwrap_or(0)))
+        .map(|reading| &**reading)
+}

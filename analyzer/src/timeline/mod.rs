@@ -1,0 +1,259 @@
+//! What happened: rebuilds each allocator's blocks from a recording, and keeps a bounded summary.
+//!
+//! Spans between checkpoints are read side by side and appended. The full state at a position is
+//! not kept: [`Timeline::moments`] reads it again from the nearest checkpoint.
+
+mod calls;
+mod counters;
+mod heap;
+mod history;
+mod host;
+mod layout;
+mod ledger;
+mod moment;
+mod series;
+pub(crate) mod sites;
+mod span;
+mod tally;
+mod world;
+
+#[allow(unused_imports)]
+pub(crate) use {
+    calls::{CallSite, CallStats, Calls, Load},
+    counters::Counters,
+    heap::{State, Tensor},
+    history::{Allocator, Batches, Failure, Mark, Releases, Site},
+    host::Waits,
+    ledger::Ledger,
+    moment::{BlockView, Moment, SegmentView},
+    series::{Position, Sample},
+    world::{is_allocator, resident},
+};
+
+use crate::input::recording::{Gap, Recording, new_events};
+use crate::units::count;
+use anyhow::{Result, ensure};
+use ingcap::{
+    Capture, Coverage, Decoder, Exit, Frame, Gpu, Missing, Pressure, Source, StackId, Symbols,
+};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Default)]
+pub(crate) struct Timeline {
+    pub name: String,
+    /// Unknown if every checkpoint was lost.
+    pub capture: Option<Capture>,
+    /// The window that was read.
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub events: u64,
+    pub lost_events: u64,
+    /// Events were lost before the window, so the state at its start may be wrong.
+    pub lost_earlier: bool,
+    pub gaps: Vec<Gap>,
+    /// What the whole capture cannot show. Each process has its own list too.
+    pub coverage: Vec<Coverage>,
+    pub symbols: Symbols,
+    pub gpus: BTreeMap<String, Gpu>,
+    pub processes: Vec<Process>,
+    /// One for each process and device that held or asked for memory.
+    pub allocators: Vec<Allocator>,
+    pub pressure: Pressure,
+    /// The length of the windows in `CallStats`.
+    pub call_window_ns: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Process {
+    pub info: ingcap::Process,
+    pub first_ns: u64,
+    pub exit: Option<(u64, Exit)>,
+    /// Allocator settings in the order applied, with their times.
+    pub settings: Vec<(u64, String)>,
+    pub coverage: Vec<Coverage>,
+    pub calls: Calls,
+    pub waits: Waits,
+}
+
+/// Which part of a recording to look at.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Filter {
+    /// Counts back from the end.
+    pub since_ns: Option<u64>,
+    pub pid: Option<u32>,
+    pub device: Option<u8>,
+}
+
+impl Timeline {
+    /// `progress` hears of each batch of events read, from any thread.
+    pub fn build(
+        recording: &Recording,
+        filter: &Filter,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Self> {
+        let (first_ns, end_ns) = recording.time_ns();
+        let start_ns =
+            filter.since_ns.map_or(first_ns, |since| end_ns.saturating_sub(since).max(first_ns));
+        let spans = recording.spans();
+        let skipped = spans
+            .iter()
+            .rposition(|span| recording.header(span.start).first_ns < start_ns)
+            .unwrap_or(0);
+        let in_window = || recording.headers().filter(|header| header.last_ns >= start_ns);
+        let first = in_window().map(|header| header.first_event).min().unwrap_or(0);
+        let last =
+            in_window().map(|header| header.first_event + new_events(header)).max().unwrap_or(0);
+        let position = |events, time_ns| Position { events, span: 0, time_ns };
+        let plan = span::Plan {
+            from_ns: start_ns,
+            buckets: series::Buckets::new(position(first, start_ns), position(last, end_ns)),
+            call_window_ns: calls::window_ns(end_ns - start_ns),
+        };
+
+        let read = |decoder: &mut Decoder, (index, chunks): (usize, std::ops::Range<usize>)| {
+            let part = span::read(recording, index, chunks.clone(), plan, decoder);
+            progress(chunks.map(|chunk| new_events(recording.header(chunk))).sum());
+            part
+        };
+        let parts = spans
+            .into_par_iter()
+            .enumerate()
+            .skip(skipped)
+            .with_max_len(8)
+            .map_init(Decoder::default, read);
+        let mut timeline = parts.try_reduce_with(Timeline::append).transpose()?.unwrap_or_default();
+        timeline.name = recording.name.clone();
+        (timeline.start_ns, timeline.end_ns, timeline.call_window_ns) =
+            (start_ns, end_ns, plan.call_window_ns);
+        timeline.finish(filter);
+        Ok(timeline)
+    }
+
+    fn append(mut self, later: Timeline) -> Result<Timeline> {
+        self.capture = self.capture.or(later.capture);
+        self.events += later.events;
+        self.lost_events = self.lost_events.saturating_add(later.lost_events);
+        self.gaps.extend(later.gaps);
+        later.coverage.iter().for_each(|coverage| world::remember(&mut self.coverage, coverage));
+        self.symbols.absorb(&later.symbols);
+        self.gpus.extend(later.gpus);
+        host::add_pressure(&mut self.pressure, &later.pressure);
+
+        let key = |process: &Process| (process.info.pid, process.info.identity);
+        let mut known: FxHashMap<_, _> = self.processes.iter().map(key).zip(0..).collect();
+        let mut renumbered = Vec::new();
+        for process in later.processes {
+            // A process whose description was lost to damage is the pid's last holder.
+            let undescribed = process.info.identity == 0 && process.info.name.is_empty();
+            let last_holder =
+                || self.processes.iter().rposition(|p| p.info.pid == process.info.pid);
+            match known
+                .get(&key(&process))
+                .copied()
+                .or_else(|| undescribed.then(last_holder).flatten())
+            {
+                Some(index) => {
+                    self.processes[index].append(process, undescribed);
+                    renumbered.push(index);
+                }
+                None => {
+                    known.insert(key(&process), self.processes.len());
+                    renumbered.push(self.processes.len());
+                    self.processes.push(process);
+                }
+            }
+        }
+        let mut known: FxHashMap<_, usize> =
+            self.allocators.iter().map(|a| (a.process, a.device)).zip(0..).collect();
+        for mut allocator in later.allocators {
+            allocator.process = renumbered[allocator.process];
+            match known.get(&(allocator.process, allocator.device)) {
+                Some(&index) => self.allocators[index].append(allocator),
+                None => {
+                    known.insert((allocator.process, allocator.device), self.allocators.len());
+                    self.allocators.push(allocator);
+                }
+            }
+        }
+        within_limits(0, self.allocators.len(), self.processes.len(), self.symbols.count())?;
+        Ok(self)
+    }
+
+    fn finish(&mut self, filter: &Filter) {
+        let (processes, start_ns) = (&self.processes, self.start_ns);
+        self.allocators.retain_mut(|allocator| {
+            let process = &processes[allocator.process];
+            allocator.finish(process.failed());
+            let used = allocator.has_tensors
+                || allocator.last_allocation.is_some()
+                || allocator.failures().next().is_some();
+            (used || allocator.start.counters.reserved + allocator.start.direct > 0)
+                && process.exit.is_none_or(|(time_ns, _)| time_ns >= start_ns)
+                && filter.pid.is_none_or(|pid| pid == allocator.pid)
+                && filter.device.is_none_or(|device| device == allocator.device)
+        });
+        self.allocators
+            .sort_by_key(|a| (processes[a.process].info.rank(), a.pid, a.process, a.device));
+        for process in &mut self.processes {
+            let wanted = filter.pid.is_none_or(|pid| pid == process.info.pid);
+            process
+                .calls
+                .retain(|(device, _), _| wanted && filter.device.is_none_or(|d| d == *device));
+        }
+    }
+
+    pub fn source(&self) -> Source {
+        self.capture.as_ref().map_or(Source::Unknown, |capture| capture.source)
+    }
+
+    /// Whether the capture says that it lacks something, for this allocator's process.
+    pub fn lacks(&self, allocator: &Allocator, missing: Missing) -> bool {
+        self.coverage
+            .iter()
+            .chain(&self.processes[allocator.process].coverage)
+            .any(|c| c.missing == missing)
+    }
+
+    /// Innermost first.
+    pub fn frames(&self, stack: StackId) -> Vec<Frame<'_>> {
+        self.symbols.frames(stack).collect()
+    }
+}
+
+impl Process {
+    /// Whether it exited with an error or was killed.
+    pub fn failed(&self) -> bool {
+        self.exit.is_some_and(|(_, exit)| {
+            exit.code.is_some_and(|code| code != 0) || exit.signal.is_some()
+        })
+    }
+
+    fn append(&mut self, later: Process, undescribed: bool) {
+        if !undescribed {
+            (self.info, self.settings) = (later.info, later.settings);
+        }
+        self.exit = later.exit.or(self.exit);
+        later.coverage.iter().for_each(|coverage| world::remember(&mut self.coverage, coverage));
+        later.calls.iter().for_each(|(key, stats)| self.calls.entry(*key).or_default().add(stats));
+        self.waits.add(later.waits);
+    }
+}
+
+/// Bounds the memory that any input can make us use.
+fn within_limits(blocks: usize, allocators: usize, processes: usize, symbols: usize) -> Result<()> {
+    for (what, found, limit) in [
+        ("blocks at once", blocks, 1 << 22),
+        ("pairs of a process and a device", allocators, 1 << 13),
+        ("processes", processes, 1 << 19),
+        ("distinct frames and strings", symbols, 1 << 22),
+    ] {
+        ensure!(
+            found <= limit,
+            "the capture holds more than {} {what}, which is the limit; try --since",
+            count(limit as u64)
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! Everything that one allocator held at a chosen position.
+
+use super::heap::{Kind, Segment, State, Tensor, releasable};
+use super::world::{World, is_allocator};
+use super::{Allocator, Counters, Position, Timeline};
+use crate::input::recording::{Piece, Recording};
+use ingcap::{Decoder, Event, Item};
+use rayon::prelude::*;
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Moment {
+    pub at: Position,
+    pub counters: Counters,
+    /// In order of address.
+    pub segments: Vec<SegmentView>,
+    /// Blocks in use whose segments the capture never saw.
+    pub strays: Vec<BlockView>,
+    /// Allocated before recording began, and not seen since.
+    pub unseen_bytes: u64,
+    /// The unfreed CUDA allocations that PyTorch's allocator did not make.
+    pub direct: Vec<Event>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct SegmentView {
+    pub segment: Segment,
+    pub kind: Kind,
+    /// In order of address, and covering the segment.
+    pub blocks: Vec<BlockView>,
+    /// Idle bytes that cannot be given back.
+    pub pinned: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BlockView {
+    pub address: u64,
+    pub size: u64,
+    pub state: State,
+    /// Meaningless in a free block.
+    pub tensor: Tensor,
+}
+
+impl SegmentView {
+    pub fn used(&self) -> impl Iterator<Item = &BlockView> {
+        self.blocks.iter().filter(|block| block.state != State::Free)
+    }
+
+    pub fn holes(&self) -> impl Iterator<Item = &BlockView> {
+        self.blocks.iter().filter(|block| block.state == State::Free)
+    }
+}
+
+impl Moment {
+    /// Blocks that are live or pending.
+    pub fn used(&self) -> impl Iterator<Item = &BlockView> {
+        self.segments.iter().flat_map(SegmentView::used).chain(&self.strays)
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &BlockView> {
+        self.used().filter(|block| block.state == State::Live)
+    }
+
+    /// The largest free block in the segments that `wanted` accepts.
+    pub fn largest_hole(&self, wanted: impl Fn(&SegmentView) -> bool) -> u64 {
+        let segments = self.segments.iter().filter(|view| wanted(view));
+        segments.flat_map(SegmentView::holes).map(|hole| hole.size).max().unwrap_or(0)
+    }
+
+    /// The largest free block that a request could take: in its stream, pool and size class.
+    pub fn largest_usable(&self, request: &Event) -> u64 {
+        let small = crate::allocator::rules::is_small(request.size);
+        self.largest_hole(|view| {
+            (view.segment.stream, view.segment.pool, view.kind.small)
+                == (request.stream, request.pool, small)
+        })
+    }
+}
+
+impl Timeline {
+    /// The moments at the given positions, in the order asked. Each span is read at most once.
+    pub fn moments(&self, recording: &Recording, wanted: &[(&Allocator, Position)]) -> Vec<Moment> {
+        self.map_moments(recording, wanted, |moment| moment)
+    }
+
+    /// As [`Timeline::moments`], keeping only what `digest` makes of each.
+    pub fn map_moments<T: Send>(
+        &self,
+        recording: &Recording,
+        wanted: &[(&Allocator, Position)],
+        digest: impl Fn(Moment) -> T + Sync,
+    ) -> Vec<T> {
+        let mut by_span: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for (index, (_, at)) in wanted.iter().enumerate() {
+            by_span.entry(at.span).or_default().push(index);
+        }
+        let spans = recording.spans();
+        let mut found: Vec<(usize, T)> = by_span
+            .into_par_iter()
+            .flat_map_iter(|(span, mut indexes)| {
+                indexes.sort_by_key(|&index| std::cmp::Reverse(wanted[index].1));
+                let mut pids: Vec<u32> = indexes.iter().map(|&index| wanted[index].0.pid).collect();
+                pids.sort_unstable();
+                pids.dedup();
+                let (mut world, mut found) = (World::default(), Vec::new());
+                let mut take_until = |world: &World, events: u64| {
+                    while let Some(index) =
+                        indexes.pop_if(|index| wanted[*index].1.events <= events)
+                    {
+                        found.push((
+                            index,
+                            digest(self.view(world, wanted[index].0, wanted[index].1)),
+                        ));
+                    }
+                    if indexes.is_empty() {
+                        ControlFlow::Break(())
+                    } else {
+                        ControlFlow::Continue(())
+                    }
+                };
+                let _ = recording.read(spans[span].clone(), &mut Decoder::default(), |piece| {
+                    let (chunk, mut events) = match piece {
+                        Piece::Checkpoint { chunk, .. } => (chunk, None),
+                        Piece::Events { header, chunk } => (chunk, Some(header.first_event)),
+                        Piece::Gap(_) => return ControlFlow::Continue(()),
+                    };
+                    world.symbols.absorb(&chunk.symbols);
+                    for item in chunk.items() {
+                        if let Some(events) = events {
+                            take_until(&world, events)?;
+                        }
+                        match item {
+                            Item::Note(time_ns, note) => world.note(time_ns, note),
+                            Item::Event(event) => {
+                                if pids.binary_search(&event.pid).is_ok() {
+                                    let index = world.locate(event);
+                                    world.event(index, event, events.is_none());
+                                }
+                                events = events.map(|events| events + 1);
+                            }
+                        }
+                    }
+                    ControlFlow::Continue(())
+                });
+                let _ = take_until(&world, u64::MAX);
+                found
+            })
+            .collect();
+        found.sort_unstable_by_key(|(index, _)| *index);
+        found.into_iter().map(|(_, digest)| digest).collect()
+    }
+
+    fn view(&self, world: &World, allocator: &Allocator, at: Position) -> Moment {
+        let identity = self.processes[allocator.process].info.identity;
+        let Some(state) = world.devices.iter().rev().find(|state| {
+            let info = &world.processes[state.process].info;
+            (info.pid, state.device) == (allocator.pid, allocator.device)
+                && [identity, 0].contains(&info.identity)
+        }) else {
+            return Moment { at, ..Moment::default() };
+        };
+        let heap = &state.layout.heap;
+        let segments = heap.segments.values().filter_map(|segment| {
+            let holes = heap.chain(segment).filter(|block| block.data.state == State::Free);
+            Some(SegmentView {
+                segment: *segment,
+                kind: heap.chain(segment).next()?.data.kind,
+                pinned: holes.map(|hole| hole.size - releasable(hole)).sum(),
+                blocks: (heap.chain(segment))
+                    .map(|b| BlockView {
+                        address: b.address,
+                        size: b.size,
+                        state: b.data.state,
+                        tensor: b.data.tensor,
+                    })
+                    .collect(),
+            })
+        });
+        let mut strays: Vec<BlockView> = (state.layout.strays.iter())
+            .map(|(&address, s)| BlockView {
+                address,
+                size: s.size,
+                state: s.state,
+                tensor: s.tensor,
+            })
+            .collect();
+        strays.sort_unstable_by_key(|block| block.address);
+        let direct = world.processes[state.process].holdings.iter().filter(|call| {
+            call.device.unwrap_or(0) == state.device && !is_allocator(&world.symbols, call.library)
+        });
+        Moment {
+            at,
+            counters: state.counters(),
+            segments: segments.collect(),
+            strays,
+            unseen_bytes: state.layout.unseen_allocated,
+            direct: direct.copied().collect(),
+        }
+    }
+
+    /// The position of the last event at or before a time.
+    pub fn position_at(&self, recording: &Recording, time_ns: u64) -> Position {
+        let spans = recording.spans();
+        let span = spans
+            .iter()
+            .rposition(|span| recording.header(span.start).first_ns <= time_ns)
+            .unwrap_or(0);
+        let mut events = recording.header(spans[span].start).first_event;
+        let _ = recording.read(spans[span].clone(), &mut Decoder::default(), |piece| {
+            if let Piece::Events { header, chunk } = piece {
+                if header.first_ns > time_ns {
+                    return ControlFlow::Break(());
+                }
+                events = header.first_event
+                    + chunk.events.partition_point(|e| e.time_ns <= time_ns) as u64;
+            }
+            ControlFlow::Continue(())
+        });
+        Position { events, span, time_ns }
+    }
+}
