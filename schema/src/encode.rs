@@ -2,12 +2,20 @@
 
 use crate::columns::{push, zigzag};
 use crate::ingcap_capnp::chunk;
-use crate::{Event, Flags, Note, Op, StringId, Symbols, note_codec};
+use crate::{Event, Flags, Header, Note, Op, StringId, Symbols, note_codec};
 use rustc_hash::FxHashMap;
+use std::io;
+use zstd::bulk::Compressor;
 
 /// Large enough for zstd to see several training steps, small enough to stay in a CPU's cache.
 const FULL_EVENTS: u32 = 1 << 15;
 const FULL_BYTES: usize = 4 << 20;
+
+pub(crate) fn compressor() -> io::Result<Compressor<'static>> {
+    let mut zstd = Compressor::new(3)?;
+    zstd.include_checksum(true)?;
+    Ok(zstd)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Context {
@@ -91,7 +99,22 @@ impl Draft {
         self.notes.push((self.events, time_ns, note));
     }
 
-    pub fn into_message(self) -> Vec<u8> {
+    /// The chunk as it is stored. Fills in the fields of `header` that describe the body.
+    pub fn seal(self, header: Header, zstd: &mut Compressor) -> io::Result<Vec<u8>> {
+        let events = self.events;
+        let message = self.into_message();
+        let body = zstd.compress(&message)?;
+        let header = Header {
+            events,
+            stored_bytes: body.len() as u32,
+            expanded_bytes: message.len() as u32,
+            checksum: crc32fast::hash(&body),
+            ..header
+        };
+        Ok([header.to_bytes(), body].concat())
+    }
+
+    fn into_message(self) -> Vec<u8> {
         let mut message = capnp::message::Builder::new_default();
         let mut root = message.init_root::<chunk::Builder>();
         self.write_symbols(root.reborrow());

@@ -16,6 +16,7 @@ mod ingcap_capnp;
 mod live;
 mod note;
 mod note_codec;
+mod rewrite;
 mod scan;
 mod symbols;
 mod writer;
@@ -26,6 +27,7 @@ pub use header::{ChunkKind, FORMAT_VERSION, Header, MAX_CHUNK_BYTES, MAX_CHUNK_E
 pub use holdings::Holdings;
 pub use live::Live;
 pub use note::*;
+pub use rewrite::Editor;
 pub use scan::{ChunkRef, Damage, Scan, scan};
 pub use symbols::{Frame, MAX_STACK_DEPTH, StackId, StringId, Symbols};
 pub use writer::Writer;

@@ -42,8 +42,7 @@ struct Sink<W> {
 impl<W: Write> Writer<W> {
     /// `capture_id` tells this recording from others that it may be joined with: make it random.
     pub fn new(out: W, capture_id: u64, capture: Capture) -> io::Result<Self> {
-        let mut zstd = zstd::bulk::Compressor::new(3)?;
-        zstd.include_checksum(true)?;
+        let zstd = crate::encode::compressor()?;
         let mut live = Live::default();
         live.note(0, &Note::Capture(capture));
         Ok(Self {
@@ -235,8 +234,6 @@ impl<W: Write> Sink<W> {
         closing: bool,
     ) -> io::Result<()> {
         let events = draft.events;
-        let message = draft.into_message();
-        let body = self.zstd.compress(&message)?;
         let header = Header {
             kind,
             closing,
@@ -246,16 +243,15 @@ impl<W: Write> Sink<W> {
             first_ns: times.0,
             last_ns: times.1,
             events,
-            stored_bytes: body.len() as u32,
-            expanded_bytes: message.len() as u32,
-            checksum: crc32fast::hash(&body),
+            stored_bytes: 0,
+            expanded_bytes: 0,
+            checksum: 0,
         };
+        let bytes = draft.seal(header, &mut self.zstd)?;
         self.sequence += 1;
         if kind == ChunkKind::Events {
             self.events += u64::from(events);
         }
-        let mut bytes = header.to_bytes();
-        bytes.extend(body);
         self.out.write_all(&bytes)?;
         self.bytes += bytes.len() as u64;
         Ok(())
