@@ -7,9 +7,13 @@
 
 mod allocator;
 mod cli;
+mod export;
 mod input;
 mod render;
+mod share;
 pub mod simulator;
+mod sql;
+mod tables;
 mod timeline;
 mod units;
 

@@ -1,5 +1,9 @@
 //! The command line: arguments in, library calls, text out.
 
+mod export;
+mod output;
+mod sql;
+
 use crate::input::{self, Input};
 use crate::render::plain::plain;
 use anyhow::Result;
@@ -17,7 +21,12 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Query a capture with SQL
+    Sql(sql::Args),
+    /// Convert a capture for PyTorch's viewer, Perfetto or a data warehouse
+    Export(export::Args),
+}
 
 /// How a command that gave its output ends.
 enum Status {
@@ -40,7 +49,10 @@ pub fn run() -> ExitCode {
 }
 
 fn dispatch(command: Command) -> Result<Status> {
-    match command {}
+    match command {
+        Command::Sql(args) => sql::run(args),
+        Command::Export(args) => export::run(args),
+    }
 }
 
 fn is_closed_pipe(error: &(dyn std::error::Error + 'static)) -> bool {

@@ -201,7 +201,7 @@ impl Loader {
     }
 }
 
-fn head(reader: &mut dyn Read) -> io::Result<Vec<u8>> {
+pub(super) fn head(reader: &mut dyn Read) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();
     reader.take(HEAD_BYTES as u64).read_to_end(&mut head)?;
     Ok(head)

@@ -13,7 +13,8 @@ use anyhow::{Result, anyhow, bail};
 use files::{Loader, Part};
 use ingcap::{ChunkRef, Damage};
 use recording::Recording;
-use std::path::PathBuf;
+use sniff::Kind;
+use std::path::{Path, PathBuf};
 
 /// A file's damaged places are listed up to this many, and counted after that.
 const LISTED_DAMAGE: usize = 3;
@@ -101,4 +102,10 @@ fn describe(damage: &Damage, length: usize) -> String {
         ),
         cause => format!("{size} of damaged data at byte {offset} were skipped: {cause}"),
     }
+}
+
+/// Whether a file begins like something that [`open`] reads.
+pub(crate) fn is_readable(path: &Path) -> bool {
+    let head = std::fs::File::open(path).and_then(|mut file| files::head(&mut file));
+    head.is_ok_and(|head| !matches!(sniff::kind(&head), Kind::Unusable(_) | Kind::Unknown))
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 /// A file's contents, mapped or in memory.
 pub(crate) type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
+#[derive(Clone)]
 pub(crate) struct Recording {
     /// What to call it in a report: the name of its first file.
     pub name: String,

@@ -18,14 +18,18 @@ pub(crate) fn is_active(c: char) -> bool {
 
 /// Indented JSON in which those characters are escaped too, since it is often shown in a terminal.
 pub(crate) fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    Ok(escape_json(&serde_json::to_string_pretty(value)?) + "\n")
+}
+
+/// Escapes those characters in finished JSON.
+pub(crate) fn escape_json(json: &str) -> String {
     let mut out = String::new();
-    for c in serde_json::to_string_pretty(value)?.chars() {
+    for c in json.chars() {
         if c != '\n' && is_active(c) {
             out.push_str(&format!("\\u{:04x}", c as u32));
         } else {
             out.push(c);
         }
     }
-    out.push('\n');
-    Ok(out)
+    out
 }

@@ -5,6 +5,7 @@
 
 mod calls;
 mod counters;
+mod follow;
 mod heap;
 mod history;
 mod host;
@@ -21,6 +22,7 @@ mod world;
 pub(crate) use {
     calls::{CallSite, CallStats, Calls, Load},
     counters::Counters,
+    follow::{Step, follow},
     heap::{State, Tensor},
     history::{Allocator, Batches, Failure, Mark, Releases, Site},
     host::Waits,

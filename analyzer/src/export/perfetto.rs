@@ -1,0 +1,196 @@
+//! Writes counters and slices in the JSON trace format that Perfetto's UI opens.
+
+use crate::input::recording::{Recording, new_events};
+use crate::render::plain::escape_json;
+use crate::timeline::sites::blamed;
+use crate::timeline::{Step, follow};
+use anyhow::Result;
+use ingcap::{Event, Note, Op, Symbols};
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+
+/// Counters are thinned to about this many stretches, so that the UI stays quick.
+const COUNTER_STRETCHES: u64 = 250_000;
+/// Numbers from here up are no real process's.
+const FIRST_SPARE_PID: u32 = 1 << 22;
+
+/// Allocated, reserved and direct bytes.
+type Levels = [u64; 3];
+const COUNTERS: [&str; 3] = ["allocated", "reserved", "outside PyTorch"];
+
+/// `since_ns` counts back from each recording's end.
+pub(crate) fn write(
+    recordings: &[Recording],
+    since_ns: Option<u64>,
+    out: &mut dyn Write,
+) -> Result<()> {
+    out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
+    let mut trace = Trace { out, any: false, pids: BTreeMap::new(), taken: BTreeSet::new() };
+    for recording in recordings {
+        let from_ns = since_ns.map_or(0, |since| recording.time_ns().1.saturating_sub(since));
+        trace.pids.clear();
+        trace.recording(recording, from_ns)?;
+    }
+    Ok(trace.out.write_all(b"\n]}\n")?)
+}
+
+struct Trace<'a> {
+    out: &'a mut dyn Write,
+    any: bool,
+    /// The current recording's pids, as they are written.
+    pids: BTreeMap<u32, u32>,
+    taken: BTreeSet<u32>,
+}
+
+/// One device's counters. Each stretch of events gives its highest point and its last.
+#[derive(Default)]
+struct Track {
+    events: u64,
+    peak: Option<(u64, Levels)>,
+    last: (u64, Levels),
+    written: [Option<u64>; 3],
+    has_tensors: bool,
+}
+
+impl Trace<'_> {
+    fn recording(&mut self, recording: &Recording, from_ns: u64) -> Result<()> {
+        let events: u64 =
+            recording.headers().filter(|h| h.last_ns >= from_ns).map(new_events).sum();
+        let stretch = events / COUNTER_STRETCHES + 1;
+        let mut tracks: BTreeMap<(u32, u8), Track> = BTreeMap::new();
+        let (mut names, mut gpus) = (BTreeMap::new(), BTreeMap::new());
+        let mut open_segments = BTreeSet::new();
+        follow(recording, from_ns, |step, symbols| match step {
+            Step::Note(_, Note::Process(process)) => {
+                let rank = process.rank().map(|rank| format!(" rank {rank}")).unwrap_or_default();
+                names.insert(process.pid, format!("{}{rank}", process.name));
+                Ok(())
+            }
+            Step::Note(_, Note::Gpu(gpu)) => {
+                gpus.insert(gpu.uuid.clone(), gpu.index);
+                Ok(())
+            }
+            Step::Note(time_ns, Note::GpuSample(sample)) if time_ns >= from_ns => {
+                let name = format!("GPU {} used", gpus.get(&sample.uuid).unwrap_or(&0));
+                names.insert(u32::MAX, "GPUs".into());
+                self.counter(u32::MAX, &name, time_ns, sample.used_bytes)
+            }
+            Step::Event { event, restated, counters, direct } => {
+                let key = (event.pid, event.device.unwrap_or(0));
+                let track = tracks.entry(key).or_default();
+                track.has_tensors |= event.op == Op::Alloc;
+                if restated || event.time_ns < from_ns {
+                    return Ok(());
+                }
+                let levels = [counters.allocated, counters.reserved, direct];
+                track.last = (event.time_ns, levels);
+                if track.peak.is_none_or(|(_, peak)| levels[0] > peak[0]) {
+                    track.peak = Some(track.last);
+                }
+                track.events += 1;
+                // Reserved memory changes seldom, and every change is kept.
+                if track.events >= stretch || track.written[1] != Some(levels[1]) {
+                    self.flush(key, track)?;
+                }
+                self.slice(event, symbols, &mut open_segments)
+            }
+            Step::Note(..) => Ok(()),
+        })?;
+        for (key, mut track) in tracks {
+            self.flush(key, &mut track)?;
+        }
+        for (own, pid) in self.pids.clone() {
+            let name = names.get(&own).filter(|name| !name.is_empty()).unwrap_or(&recording.name);
+            self.emit(
+                &json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, (pid, device): (u32, u8), track: &mut Track) -> Result<()> {
+        track.events = 0;
+        let Some(peak) = track.peak.take() else { return Ok(()) };
+        for (time_ns, levels) in [peak, track.last] {
+            for (index, bytes) in levels.into_iter().enumerate() {
+                // A counter begins when it has something to show: until then it may be unknown.
+                let shown =
+                    track.written[index].is_some() || bytes > 0 || index == 0 && track.has_tensors;
+                if shown && track.written[index].replace(bytes) != Some(bytes) {
+                    self.counter(
+                        pid,
+                        &format!("cuda:{device} {}", COUNTERS[index]),
+                        time_ns,
+                        bytes,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn counter(&mut self, pid: u32, name: &str, time_ns: u64, bytes: u64) -> Result<()> {
+        let (pid, ts) = (self.pid(pid), micros(time_ns));
+        self.emit(&json!({"ph": "C", "name": name, "pid": pid, "ts": ts, "args": {"bytes": bytes}}))
+    }
+
+    fn slice(
+        &mut self,
+        event: &Event,
+        symbols: &Symbols,
+        open: &mut BTreeSet<(u32, u64)>,
+    ) -> Result<()> {
+        let segment = (event.pid, event.address);
+        let began_ns = event.time_ns.saturating_sub(event.duration_ns);
+        let mut slice = match event.op {
+            op if op.is_call() => json!({"ph": "X", "dur": micros(event.time_ns - began_ns)}),
+            Op::SegmentAlloc if open.insert(segment) => json!({"ph": "b"}),
+            Op::SegmentFree if open.remove(&segment) => json!({"ph": "e"}),
+            Op::Oom | Op::EmptyCache | Op::SegmentMap | Op::SegmentUnmap | Op::SegmentFree => {
+                json!({"ph": "i", "s": "t"})
+            }
+            _ => return Ok(()),
+        };
+        let pid = self.pid(event.pid);
+        slice["name"] = event.op.name().into();
+        if slice["ph"] == "b" || slice["ph"] == "e" {
+            (slice["name"], slice["cat"]) = ("segment".into(), "segment".into());
+            slice["id2"] = json!({"local": format!("{:#x}", event.address)});
+        }
+        (slice["pid"], slice["tid"]) =
+            (pid.into(), if event.tid == 0 { pid } else { event.tid }.into());
+        slice["ts"] = micros(began_ns).into();
+        slice["args"] = json!({"bytes": event.size, "device": event.device.unwrap_or(0)});
+        if event.result != 0 {
+            slice["args"]["error"] = event.result.into();
+        }
+        let frames: Vec<_> = symbols.frames(event.stack).collect();
+        if let Some(frame) =
+            blamed(&frames).map(|index| frames[index]).filter(|_| slice["ph"] != "e")
+        {
+            slice["args"]["site"] =
+                format!("{}:{} {}", frame.file, frame.line, frame.function).into();
+        }
+        self.emit(&slice)
+    }
+
+    /// Perfetto takes pid 0 for the idle task, and two nodes may use the same pid.
+    fn pid(&mut self, own: u32) -> u32 {
+        *self.pids.entry(own).or_insert_with(|| {
+            let usable = (1..FIRST_SPARE_PID).contains(&own) && !self.taken.contains(&own);
+            let pid = if usable { own } else { FIRST_SPARE_PID + self.taken.len() as u32 };
+            self.taken.insert(pid);
+            pid
+        })
+    }
+
+    fn emit(&mut self, event: &Value) -> Result<()> {
+        let comma = if std::mem::replace(&mut self.any, true) { "," } else { "" };
+        Ok(write!(self.out, "{comma}\n{}", escape_json(&event.to_string()))?)
+    }
+}
+
+fn micros(ns: u64) -> f64 {
+    ns as f64 / 1e3
+}

@@ -1,0 +1,117 @@
+//! The rows of `events`, `frames` and `processes`.
+
+use super::context::Context;
+use super::cursor::Source;
+use crate::input::recording::Piece;
+use ingcap::{Event, Exit, Note, Process, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+#[derive(Default)]
+pub(super) struct Events;
+
+impl Source for Events {
+    type Row = Event;
+    const TIMED: bool = true;
+
+    fn take(&mut self, piece: &Piece, _: &Context, rows: &mut Vec<Event>) {
+        if let Piece::Events { chunk, .. } = piece {
+            rows.extend(&chunk.events);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Frames {
+    seen: FxHashSet<StackId>,
+}
+
+pub(super) struct FrameRow {
+    pub stack: StackId,
+    pub depth: u32,
+}
+
+impl FrameRow {
+    pub fn frame<'a>(&self, context: &'a Context) -> Option<ingcap::Frame<'a>> {
+        context.symbols.frames(self.stack).nth(self.depth as usize)
+    }
+}
+
+impl Source for Frames {
+    type Row = FrameRow;
+    const TIMED: bool = false;
+
+    fn take(&mut self, piece: &Piece, context: &Context, rows: &mut Vec<FrameRow>) {
+        let (Piece::Events { chunk, .. } | Piece::Checkpoint { chunk, .. }) = piece else { return };
+        for &Event { stack, .. } in &chunk.events {
+            // After damage a stack may be undefined until the next checkpoint.
+            if context.site(stack).is_some() && self.seen.insert(stack) {
+                let depths = 0..context.symbols.frames(stack).count() as u32;
+                rows.extend(depths.map(|depth| FrameRow { stack, depth }));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Processes {
+    all: Vec<ProcessRow>,
+    latest: FxHashMap<u32, usize>,
+}
+
+#[derive(Default)]
+pub(super) struct ProcessRow {
+    pub process: Process,
+    pub command: String,
+    /// A JSON object.
+    pub environment: String,
+    pub settings: String,
+    pub seen_ns: u64,
+    pub exit: Option<(u64, Exit)>,
+}
+
+impl Source for Processes {
+    type Row = ProcessRow;
+    const TIMED: bool = false;
+
+    fn take(&mut self, piece: &Piece, _: &Context, _: &mut Vec<ProcessRow>) {
+        let (Piece::Events { chunk, .. } | Piece::Checkpoint { chunk, .. }) = piece else { return };
+        for (_, time_ns, note) in &chunk.notes {
+            match note {
+                Note::Process(process) => self.describe(*time_ns, process),
+                Note::Settings(settings) => {
+                    if let Some(row) = self.running(settings.pid) {
+                        row.settings.clone_from(&settings.text);
+                    }
+                }
+                Note::Exit(exit) => {
+                    if let Some(row) = self.running(exit.pid) {
+                        row.exit = Some((*time_ns, *exit));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn finish(self, rows: &mut Vec<ProcessRow>) {
+        rows.extend(self.all);
+    }
+}
+
+impl Processes {
+    fn running(&mut self, pid: u32) -> Option<&mut ProcessRow> {
+        Some(&mut self.all[*self.latest.get(&pid)?]).filter(|row| row.exit.is_none())
+    }
+
+    fn describe(&mut self, time_ns: u64, process: &Process) {
+        if self.running(process.pid).is_none_or(|row| row.process.identity != process.identity) {
+            self.latest.insert(process.pid, self.all.len());
+            self.all.push(ProcessRow { seen_ns: time_ns, ..ProcessRow::default() });
+        }
+        let Some(row) = self.running(process.pid) else { return };
+        let variables = process.environment.iter().map(|(name, value)| (name, value.as_str()));
+        row.environment = serde_json::Value::from_iter(variables).to_string();
+        row.command = process.command.join(" ");
+        row.process = process.clone();
+    }
+}
