@@ -153,6 +153,7 @@ struct CpuWait {
   waitedNs @3 :UInt64;
   waits @4 :UInt64;
   rivals @5 :List(Rival);
+  inCallsNs @6 :UInt64;  # The part of waitedNs that fell inside a recorded call.
 
   struct Rival {
     pid @0 :UInt32;

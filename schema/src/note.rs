@@ -170,13 +170,15 @@ pub struct Lost {
     pub cause: String,
 }
 
-/// How long a thread inside CUDA calls was runnable without a CPU, in the period just ended.
+/// How long a thread that drives a GPU was runnable without a CPU, in the period just ended.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CpuWait {
     pub pid: u32,
     pub tid: u32,
     pub period_ns: u64,
     pub waited_ns: u64,
+    /// The part that fell inside a recorded call. Kernel launches are not recorded.
+    pub in_calls_ns: u64,
     pub waits: u64,
     pub rivals: Vec<Rival>,
 }

@@ -89,6 +89,7 @@ pub(crate) fn write(out: wire::note::Builder, note: &Note) {
             out.set_tid(wait.tid);
             out.set_period_ns(wait.period_ns);
             out.set_waited_ns(wait.waited_ns);
+            out.set_in_calls_ns(wait.in_calls_ns);
             out.set_waits(wait.waits);
             let rivals = head(&wait.rivals);
             let mut list = out.init_rivals(rivals.len() as u32);
@@ -229,6 +230,7 @@ pub(crate) fn read(note: wire::note::Reader) -> capnp::Result<Option<Note>> {
                 tid: wait.get_tid(),
                 period_ns: wait.get_period_ns(),
                 waited_ns: wait.get_waited_ns(),
+                in_calls_ns: wait.get_in_calls_ns(),
                 waits: wait.get_waits(),
                 rivals: list(wait.get_rivals()?, |rival| {
                     Ok(Rival {
