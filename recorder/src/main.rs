@@ -1,1 +1,45 @@
-fn main() {}
+//! `ingero-record`: finds a job's GPU libraries, attaches the probes, drains them and writes a
+//! capture. It gathers facts and knows nothing of analysis.
+//!
+//! Three threads share the work, so that a slow disk or a hung NVML cannot hold up a job:
+//! [`session`] follows processes and attaches, [`drain`] writes, and [`gpus`] asks NVML.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("ingero-record needs Linux. ingero-analyze runs anywhere.");
+
+mod check;
+mod cli;
+mod discover;
+mod drain;
+mod gpus;
+mod job;
+mod kernel;
+mod session;
+mod status;
+mod store;
+
+use clap::{CommandFactory, Parser};
+use cli::{Action, Cli};
+use std::io::Write;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match &cli.action {
+        Some(Action::Check { nvml }) => Ok(check::report(nvml.as_deref())),
+        Some(Action::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "ingero-record", &mut script);
+            // A closed pipe is no failure.
+            let _ = std::io::stdout().write_all(&script);
+            Ok(ExitCode::SUCCESS)
+        }
+        None => session::record(&cli),
+    };
+    outcome.unwrap_or_else(|error| {
+        status::say(format_args!("{error:#}"));
+        error
+            .downcast_ref::<job::StartError>()
+            .map_or(ExitCode::FAILURE, job::StartError::exit_code)
+    })
+}

@@ -1,0 +1,248 @@
+// SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
+// Walks CPython's frames. An event carries only a hash of its stack; the frames and the code
+// objects are copied once, while they are certain to be alive.
+#pragma once
+
+#include "state.h"
+
+enum { MAX_FRAMES = 256, FEW_FRAMES = 64, MAX_PYTHON_THREADS = 256 };
+// Offsets that recorder/python/layout.c asserts for every version.
+enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_DATA = 32, UNICODE_STATE = 32 };
+enum { FIRST_SHIM_OWNER = 3, UNICODE_COMPACT = 1 << 5, UNICODE_ASCII = 1 << 6 };
+
+#define PYTHON_OR_RETURN                                                         \
+    struct thread *thread = find_thread();                                       \
+    if (!thread) return 0;                                                       \
+    struct interpreter *python = bpf_map_lookup_elem(&interpreters, &thread->pid); \
+    u32 *current = only(&generations);                                           \
+    if (!python || !current) return 0
+
+static __always_inline u64 mix(u64 hash, u64 word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    return hash ^ hash >> 32;
+}
+
+static __always_inline u64 copied_word(struct thread *thread, u64 offset) {
+    return *(u64 *)((u8 *)thread->frame + (offset & 0x78));
+}
+
+// Reads the frame at `address`, and gives the address of its caller.
+static __always_inline u64 read_frame(struct thread *thread, struct interpreter *python,
+                                      u64 address, struct frame *frame) {
+    bpf_probe_read_user(thread->frame, python->frame_bytes & 0x7f, (void *)address);
+    // From 3.14 the pointer's low bits are a tag.
+    frame->code = copied_word(thread, python->frame_code) & ~7ull;
+    frame->instruction = copied_word(thread, python->frame_instruction);
+    u8 owner = ((u8 *)thread->frame)[python->frame_owner & 0x7f];
+    // ABSENT selects a byte that no read reaches, and which stays zero.
+    if (owner >= FIRST_SHIM_OWNER) *frame = (struct frame){CODE_NONE, 0};
+    return copied_word(thread, python->frame_previous);
+}
+
+static __always_inline u64 top_frame(struct interpreter *python, u64 python_thread) {
+    u64 frame = read_word(python_thread + python->thread_frame);
+    return python->cframe_frame == ABSENT ? frame : read_word(frame + python->cframe_frame);
+}
+
+static __always_inline u64 seed(struct interpreter *python, u32 generation) {
+    return mix(mix(python->id, python->epoch), generation);
+}
+
+static __always_inline struct pair code_key(struct interpreter *python, u32 generation,
+                                            u64 code) {
+    return (struct pair){mix(python->id, generation), code};
+}
+
+static __always_inline struct span string_span(struct interpreter *python, u64 string) {
+    u32 state = read_int(string + UNICODE_STATE), width = state >> 2 & 7;
+    u64 data = string + (state & UNICODE_ASCII ? python->ascii_data : python->compact_data);
+    if (!(state & UNICODE_COMPACT)) data = read_word(string + python->compact_data);
+    return (struct span){data, read_word(string + OBJECT_LENGTH) * width, width, 0};
+}
+
+static __always_inline void copy_span(void *to, u64 room, struct span *span) {
+    u64 length = span->length;
+    // Keeps the compiler from testing one register and passing another.
+    asm volatile("" : "+r"(length));
+    if (length <= room) span->copied = !bpf_probe_read_user(to, length, (void *)span->address);
+}
+
+static __always_inline int send_code(struct thread *thread, struct interpreter *python, u64 code,
+                                     struct span *table, const u64 table_room) {
+    struct code_record *record = bpf_ringbuf_reserve(&records, sizeof *record + table_room, 0);
+    if (!record) return 0;
+    record->header = header_for(RECORD_CODE, thread->pid, thread->tid);
+    record->address = code;
+    record->first_line = read_int(code + python->code_first_line);
+    record->first_traceable =
+        python->code_first_traceable == ABSENT ? 0 : read_int(code + python->code_first_traceable);
+    record->name = string_span(python, read_word(code + python->code_name));
+    record->file = string_span(python, read_word(code + python->code_file));
+    record->table = *table;
+    copy_span(record->name_bytes, NAME_BYTES, &record->name);
+    copy_span(record->file_bytes, FILE_BYTES, &record->file);
+    copy_span(record + 1, table_room, &record->table);
+    send(record);
+    return 1;
+}
+
+enum { DESCRIBE_FAILED, DESCRIBE_NOT_CODE, DESCRIBE_UNTRACKED, DESCRIBE_DONE };
+
+__noinline int describe_code(u64 code) {
+    PYTHON_OR_RETURN;
+    u32 generation = *current;
+    struct pair key = code_key(python, generation, code);
+    if (bpf_map_lookup_elem(&sent_codes, &key)) return DESCRIBE_DONE;
+    u64 type = read_word(code + OBJECT_TYPE);
+    if (type != python->code_type) return type ? DESCRIBE_NOT_CODE : DESCRIBE_FAILED;
+    u64 bytes = read_word(code + python->code_table);
+    struct span table = {bytes + BYTES_DATA, read_word(bytes + OBJECT_LENGTH), 1, 0};
+    // A reservation's size must be a constant.
+    int sent = table.length <= 1 << 10    ? send_code(thread, python, code, &table, 1 << 10)
+               : table.length <= 16 << 10 ? send_code(thread, python, code, &table, 16 << 10)
+                                          : send_code(thread, python, code, &table, 128 << 10);
+    if (!sent) return DESCRIBE_FAILED;
+    int full = bpf_map_update_elem(&sent_codes, &key, &generation, UPDATE_ANY);
+    return full ? DESCRIBE_UNTRACKED : DESCRIBE_DONE;
+}
+
+// Takes `thread->walk` one frame further.
+__noinline int describe_frame(u64 address) {
+    PYTHON_OR_RETURN;
+    struct frame frame;
+    thread->walk.next = read_frame(thread, python, address, &frame);
+    thread->walk.hash = mix(mix(thread->walk.hash, frame.code), frame.instruction);
+    int outcome = frame.code ? describe_code(frame.code) : DESCRIBE_NOT_CODE;
+    if (outcome == DESCRIBE_NOT_CODE) frame.code = CODE_NONE;
+    if (outcome == DESCRIBE_FAILED) frame.code = CODE_UNREADABLE;
+    if (outcome == DESCRIBE_FAILED || outcome == DESCRIBE_UNTRACKED) thread->walk.incomplete = 1;
+    thread->walk.frame = frame;
+    return 0;
+}
+
+static __always_inline u64 send_frames(struct thread *thread, const u64 room) {
+    struct stack_record *record =
+        bpf_ringbuf_reserve(&records, sizeof *record + room * sizeof(struct frame), 0);
+    if (!record) return 0;
+    record->header = header_for(RECORD_STACK, thread->pid, thread->tid);
+    record->depth = 0;
+    struct frame *frames = (struct frame *)(record + 1);
+    for (u64 i = 0; i < room && thread->walk.next; i++) {
+        describe_frame(thread->walk.next);
+        frames[i] = thread->walk.frame;
+        record->depth = i + 1;
+    }
+    u64 id = record->id = thread->walk.hash | 1;
+    send(record);
+    return id;
+}
+
+// The stack is hashed afresh, since one borrowed from another thread may have moved on.
+__noinline u64 send_stack(u64 top, u64 depth) {
+    PYTHON_OR_RETURN;
+    u32 generation = *current;
+    thread->walk = (struct walk){.next = top, .hash = seed(python, generation)};
+    u64 id = depth <= FEW_FRAMES ? send_frames(thread, FEW_FRAMES) : send_frames(thread, MAX_FRAMES);
+    if (id && !thread->walk.incomplete)
+        bpf_map_update_elem(&sent_stacks, &id, &generation, UPDATE_ANY);
+    return id;
+}
+
+__noinline u64 identify_stack(u64 top) {
+    PYTHON_OR_RETURN;
+    u64 hash = seed(python, *current), address = top, depth = 0;
+    for (; depth < MAX_FRAMES && address; depth++) {
+        struct frame frame;
+        address = read_frame(thread, python, address, &frame);
+        hash = mix(mix(hash, frame.code), frame.instruction);
+    }
+    hash |= 1;
+    return bpf_map_lookup_elem(&sent_stacks, &hash) ? hash : send_stack(top, depth);
+}
+
+// A thread's id is its pthread_t, which lies at the thread pointer or just below it.
+static __always_inline int is_own(struct thread *thread, struct interpreter *python, u64 state) {
+    return thread->pointer - read_word(state + python->thread_id) < 4096;
+}
+
+// The GIL is released around most of PyTorch, so the running thread is not the one that holds it.
+__noinline u64 own_top_frame(void) {
+    PYTHON_OR_RETURN;
+    if (thread->python_thread && is_own(thread, python, thread->python_thread)) {
+        u64 top = top_frame(python, thread->python_thread);
+        if (top) return top;
+    }
+    // A thread can only have gained a state if the interpreter has made one since the last search.
+    u64 interpreter = thread->interpreter = read_word(python->main_interpreter);
+    u64 made = read_word(interpreter + python->threads_made);
+    if (made == thread->threads_made) return 0;
+    thread->threads_made = made;
+    thread->python_thread = 0;
+    u64 state = read_word(interpreter + python->threads_head);
+    for (u32 i = 0; i < MAX_PYTHON_THREADS && state; i++) {
+        if (is_own(thread, python, state)) {
+            thread->python_thread = state;
+            return top_frame(python, state);
+        }
+        state = read_word(state + python->thread_next);
+    }
+    return 0;
+}
+
+// The top frame of a thread, if it is one of the functions that wait for the autograd engine.
+__noinline u64 frame_in_backward(u64 state) {
+    PYTHON_OR_RETURN;
+    u64 top = top_frame(python, state);
+    if (!top) return 0;
+    u64 code = read_word(top + python->frame_code) & ~7ull;
+    u64 string = read_word(code + python->code_name);
+    u64 name[3] = {};
+    bpf_probe_read_user_str(name, sizeof name, (void *)string + python->ascii_data);
+    int waits = name[0] == 0x64617267 /* "grad" */ ||
+                (name[0] == 0x647261776b636162 /* "backward" */ && name[1] == 0) ||
+                (name[0] == 0x5f656e69676e655f && name[1] == 0x6b6361625f6e7572 &&
+                 name[2] == 0x64726177 /* "_engine_run_backward" */);
+    return waits ? top : 0;
+}
+
+__noinline u64 backward_top_frame(void) {
+    PYTHON_OR_RETURN;
+    u64 top = thread->backward_thread ? frame_in_backward(thread->backward_thread) : 0;
+    if (top) return top;
+    thread->backward_thread = 0;
+    u64 state = read_word(read_word(python->main_interpreter) + python->threads_head);
+    for (u32 i = 0; i < MAX_PYTHON_THREADS && state; i++) {
+        if (state != thread->python_thread && (top = frame_in_backward(state))) {
+            thread->backward_thread = state;
+            return top;
+        }
+        state = read_word(state + python->thread_next);
+    }
+    return 0;
+}
+
+static __always_inline struct stacks python_stacks(struct thread *thread) {
+    struct stacks stacks = {};
+    u64 top = own_top_frame();
+    if (top) stacks.own = identify_stack(top);
+    // The autograd thread has frames of its own inside hooks and custom functions.
+    if ((!top || thread->is_autograd) && (top = backward_top_frame()))
+        stacks.backward = identify_stack(top);
+    return stacks;
+}
+
+static __always_inline int collector_is_running(struct thread *thread) {
+    struct interpreter *python = bpf_map_lookup_elem(&interpreters, &thread->pid);
+    if (!python) return 0;
+    if (!thread->interpreter) thread->interpreter = read_word(python->main_interpreter);
+    return read_int(thread->interpreter + python->gc_collecting) == 1;
+}
+
+// The address may next hold another function, so nothing that was hashed with it is valid now.
+static __always_inline void forget_code(u32 pid, u64 code) {
+    struct interpreter *python = bpf_map_lookup_elem(&interpreters, &pid);
+    u32 *current = only(&generations);
+    if (!python || !current) return;
+    struct pair key = code_key(python, *current, code);
+    if (bpf_map_delete_elem(&sent_codes, &key) == 0) python->epoch++;
+}

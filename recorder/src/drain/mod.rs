@@ -1,0 +1,203 @@
+//! The thread that empties the ring and writes the capture.
+
+mod allocator;
+mod calls;
+mod capture;
+mod devices;
+mod host;
+mod libraries;
+mod lines;
+mod processes;
+mod stacks;
+
+pub use processes::Details;
+
+use crate::gpus;
+use crate::kernel::{Feeds, monotonic_ns};
+use crate::status::Progress;
+use capture::Capture;
+use ingcap::Note;
+use ingero_probes as abi;
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+pub use capture::Setup;
+
+const BUSY_SLEEP: Duration = Duration::from_millis(5);
+const IDLE_SLEEP: Duration = Duration::from_millis(25);
+/// With the sleeps, this bounds what `kill -9` can lose.
+const FLUSH_NS: u64 = 500_000_000;
+const SECOND_NS: u64 = 1_000_000_000;
+const RECORDS_A_BATCH: usize = 8192;
+
+/// A fact from another thread.
+pub enum Message {
+    Details(Box<Details>),
+    Note(Note),
+    /// A process has ended, whether or not its exit record found room in the ring.
+    Gone(u32),
+    Gpus(Vec<gpus::Identity>),
+    Sample(ingcap::GpuSample),
+    Stop,
+}
+
+/// Stamps messages with the time, by which they are merged with the ring's records.
+#[derive(Clone)]
+pub struct Mailbox(mpsc::Sender<(u64, Message)>);
+
+impl Mailbox {
+    /// Gives false once the recording has ended.
+    pub fn send(&self, message: Message) -> bool {
+        self.0.send((monotonic_ns(), message)).is_ok()
+    }
+}
+
+pub struct Inbox {
+    receiver: mpsc::Receiver<(u64, Message)>,
+    waiting: VecDeque<(u64, Message)>,
+}
+
+pub fn mailbox() -> (Mailbox, Inbox) {
+    let (sender, receiver) = mpsc::channel();
+    (Mailbox(sender), Inbox { receiver, waiting: VecDeque::new() })
+}
+
+impl Inbox {
+    fn next_before(&mut self, time: u64) -> Option<(u64, Message)> {
+        self.waiting.extend(self.receiver.try_iter());
+        self.waiting.pop_front_if(|(sent, _)| *sent <= time)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct SharedProgress(Arc<Mutex<Progress>>);
+
+impl SharedProgress {
+    pub fn get(&self) -> Progress {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set(&self, progress: Progress) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = progress;
+    }
+}
+
+/// Runs until [`Message::Stop`], or until the capture cannot be written.
+pub fn run(feeds: Feeds, inbox: Inbox, setup: Setup, progress: &SharedProgress) -> io::Result<()> {
+    let host = host::Host::new(monotonic_ns());
+    let capture = Capture::new(setup)?;
+    let mut drain = Drain {
+        feeds,
+        inbox,
+        capture,
+        host,
+        stopped: false,
+        counters: bytemuck::Zeroable::zeroed(),
+    };
+    let outcome = drain.until_stopped(progress);
+    let mut last = drain.capture.progress();
+    let store = drain.capture.store();
+    let outcome = outcome.and_then(|()| drain.capture.finish());
+    last.bytes = store.bytes_kept();
+    progress.set(last);
+    outcome
+}
+
+struct Drain {
+    feeds: Feeds,
+    inbox: Inbox,
+    capture: Capture,
+    host: host::Host,
+    stopped: bool,
+    counters: abi::Counters,
+}
+
+impl Drain {
+    fn until_stopped(&mut self, progress: &SharedProgress) -> io::Result<()> {
+        self.capture.flush()?;
+        let (mut flushed, mut sampled) = (monotonic_ns(), monotonic_ns());
+        while !self.stopped {
+            let began = monotonic_ns();
+            let counters = self.feeds.counters.get(&0, 0).unwrap_or(self.counters);
+            let records = self.batch()?;
+            let caught_up = records < RECORDS_A_BATCH;
+            if caught_up {
+                // All that happened before `began` has been through the ring by now.
+                self.deliver(began)?;
+                self.report_losses(counters)?;
+            }
+            if self.stopped || began - sampled >= SECOND_NS {
+                sampled = began;
+                for note in self.host.sample(began, &mut self.feeds.waits) {
+                    self.capture.note(if caught_up { began } else { 0 }, note)?;
+                }
+            }
+            self.capture.stacks.age(&mut self.feeds, &mut self.capture.writer);
+            if began - flushed >= FLUSH_NS {
+                flushed = began;
+                self.capture.flush()?;
+            }
+            self.capture.rotate_if_due()?;
+            progress.set(self.capture.progress());
+            if caught_up && !self.stopped {
+                std::thread::sleep(if records > 0 { BUSY_SLEEP } else { IDLE_SLEEP });
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the number of records taken.
+    fn batch(&mut self) -> io::Result<usize> {
+        let mut count = 0;
+        while count < RECORDS_A_BATCH
+            && !self.stopped
+            && let Some(record) = self.feeds.records.next()
+        {
+            let header: abi::Header = capture::read(&record);
+            self.stopped = deliver(&mut self.inbox, &mut self.capture, header.time)?;
+            if !self.stopped {
+                self.capture.record(&header, &record)?;
+            }
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    fn deliver(&mut self, time: u64) -> io::Result<()> {
+        self.stopped = self.stopped || deliver(&mut self.inbox, &mut self.capture, time)?;
+        Ok(())
+    }
+
+    fn report_losses(&mut self, now: abi::Counters) -> io::Result<()> {
+        let before = std::mem::replace(&mut self.counters, now);
+        self.capture.ring_has_lost(now.events as u32)?;
+        self.capture
+            .lost(now.threads - before.threads, "more threads used CUDA than the probes follow")?;
+        if now.processes + now.wakeups > 0 && before.processes + before.wakeups == 0 {
+            let detail =
+                "Processes began faster than the recorder could follow, so some may be missing.";
+            self.capture.coverage(0, ingcap::Missing::Other, detail)?;
+        }
+        Ok(())
+    }
+}
+
+/// Hands over the messages sent up to `time`. Gives whether one of them was to stop.
+fn deliver(inbox: &mut Inbox, capture: &mut Capture, time: u64) -> io::Result<bool> {
+    while let Some((sent, message)) = inbox.next_before(time) {
+        match message {
+            Message::Stop => return Ok(true),
+            Message::Details(details) => capture.describe(sent, *details)?,
+            Message::Note(Note::Coverage(gap)) => {
+                capture.coverage(gap.pid, gap.missing, &gap.detail)?
+            }
+            Message::Note(note) => capture.note(sent, note)?,
+            Message::Gone(pid) => capture.exit(sent, ingcap::Exit { pid, ..Default::default() })?,
+            Message::Gpus(gpus) => capture.gpus_found(sent, gpus)?,
+            Message::Sample(sample) => capture.gpu_sample(sent, sample)?,
+        }
+    }
+    Ok(false)
+}

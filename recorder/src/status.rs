@@ -1,0 +1,86 @@
+//! What the recorder says. It all goes to standard error, since standard output is the job's.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+static LINE_IS_OPEN: AtomicBool = AtomicBool::new(false);
+const CLEAR_LINE: &str = "\r\x1b[K";
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Progress {
+    pub events: u64,
+    pub bytes: u64,
+    /// Those that have used a GPU.
+    pub processes: u64,
+    pub ooms: u64,
+    pub lost: u64,
+}
+
+// Unlike `eprint!`, this does not panic once the terminal has gone.
+fn write(text: &str) {
+    let _ = std::io::stderr().write_all(text.as_bytes());
+}
+
+pub fn say(message: impl Display) {
+    let clear = if LINE_IS_OPEN.swap(false, Ordering::Relaxed) { CLEAR_LINE } else { "" };
+    write(&format!("{clear}ingero-record: {message}\n"));
+}
+
+pub fn can_redraw() -> bool {
+    std::io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+pub fn show_live(progress: Progress, elapsed: Duration) {
+    let seconds = elapsed.as_secs();
+    let line =
+        format!("{}:{:02}:{:02}  {progress}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    if can_redraw() {
+        LINE_IS_OPEN.store(true, Ordering::Relaxed);
+        write(&format!("{CLEAR_LINE}{line}"));
+    } else if seconds % 10 == 1 {
+        say(line);
+    }
+}
+
+pub fn show_summary(progress: Progress, path: &Path) {
+    let path = quoted(&path.to_string_lossy());
+    say(format_args!("wrote {path}: {progress}"));
+    if progress.events == 0 {
+        say("no CUDA call or PyTorch GPU tensor was seen");
+    }
+    say(format_args!("next: ingero-analyze explain {path}"));
+}
+
+impl Display for Progress {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { events, bytes, processes, ooms, lost } = *self;
+        let (event_end, process_end) = (plural(events, "s"), plural(processes, "es"));
+        write!(out, "{events} event{event_end} from {processes} process{process_end}, ")?;
+        write!(out, "{}, {ooms} OOM{}, {lost} lost", size(bytes), plural(ooms, "s"))
+    }
+}
+
+fn plural(count: u64, ending: &str) -> &str {
+    if count == 1 { "" } else { ending }
+}
+
+pub fn size(bytes: u64) -> String {
+    match bytes.max(1).ilog2() / 10 {
+        0 => format!("{bytes} B"),
+        1 => format!("{:.1} KiB", bytes as f64 / 1024.0),
+        2 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}
+
+/// A word as a shell needs it.
+fn quoted(word: &str) -> String {
+    if word.chars().all(|c| c.is_alphanumeric() || "/._-+=:,@".contains(c)) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
