@@ -16,6 +16,7 @@ mod sql;
 mod tables;
 mod timeline;
 mod units;
+mod whatif;
 
 pub use allocator::settings::{Settings, SettingsError};
 pub use allocator::version::Version;

@@ -142,6 +142,10 @@ impl Settings {
             .any(|&(known, since)| known == key && (since == 0 || version >= Version::v2(since)))
     }
 
+    pub(crate) fn rounds_up(&self) -> bool {
+        self.divisions.iter().any(|&count| count > 1)
+    }
+
     pub(crate) fn divisions_for(&self, size: u64) -> u64 {
         self.divisions[((size / MIB).max(1).ilog2() as usize).min(INTERVALS - 1)]
     }

@@ -2,6 +2,7 @@
 
 mod export;
 mod output;
+mod simulate;
 mod sql;
 
 use crate::input::{self, Input};
@@ -22,6 +23,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Replay a capture under other allocator settings, or on another card
+    Simulate(simulate::Args),
     /// Query a capture with SQL
     Sql(sql::Args),
     /// Convert a capture for PyTorch's viewer, Perfetto or a data warehouse
@@ -50,6 +53,7 @@ pub fn run() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<Status> {
     match command {
+        Command::Simulate(args) => simulate::run(args),
         Command::Sql(args) => sql::run(args),
         Command::Export(args) => export::run(args),
     }

@@ -1,0 +1,189 @@
+//! What the timeline knows about the allocator that is replayed.
+
+use super::candidates::merged_conf;
+use crate::allocator::rules;
+use crate::allocator::settings::Settings;
+use crate::allocator::version::Version;
+use crate::input::recording::Recording;
+use crate::simulator::{AdoptedBlock, AdoptedSegment, Key};
+use crate::timeline::{Allocator, BlockView, Failure, Moment, Process, State, Timeline};
+use crate::units::{GIB, MIB};
+use ingcap::Op;
+
+/// A driver may refuse a request although it reports this much more as free.
+pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
+
+pub(super) struct Subject<'a> {
+    pub recording: &'a Recording,
+    pub timeline: &'a Timeline,
+    pub allocator: &'a Allocator,
+    pub process: &'a Process,
+    /// The recorded version of PyTorch.
+    pub torch: Option<Version>,
+    /// The version to simulate.
+    pub version: Version,
+    /// One string with the effect of all that the job applied.
+    pub conf: String,
+    pub settings: Settings,
+    /// The request that the job did not get past. The replay ends with it.
+    pub fatal: Option<&'a Failure>,
+    /// Whether the capture shows how much the allocator could have got.
+    pub knows_capacity: bool,
+    /// The highest that a memory fraction can have been, if an OOM shows one that was not recorded.
+    pub hidden_cap: Option<u64>,
+    /// The layout where the replay starts.
+    pub segments: Vec<AdoptedSegment>,
+    /// What was in use there. A tensor's key is its index.
+    pub tensors: Vec<Inherited>,
+    /// What was in use there and never seen.
+    pub unseen: u64,
+}
+
+/// A block that was in use when the recording began.
+pub(super) struct Inherited {
+    pub address: u64,
+    pub requested: u64,
+    pub stream: u64,
+    pub pool: u64,
+    pub pending: bool,
+    /// Whether it lies in one of [`Subject::segments`].
+    pub placed: bool,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(recording: &'a Recording, timeline: &'a Timeline, allocator: &'a Allocator) -> Self {
+        let process = &timeline.processes[allocator.process];
+        let texts = || process.settings.iter().map(|(_, text)| text.as_str());
+        let torch = Version::parse(&process.info.torch);
+        let settings = Settings::recorded(texts(), &process.info.torch);
+        let mut subject = Self {
+            recording,
+            timeline,
+            allocator,
+            process,
+            torch,
+            version: torch.unwrap_or(Version::NEWEST),
+            conf: merged_conf(texts()),
+            fatal: allocator.fatal(),
+            knows_capacity: allocator.series.iter().any(|sample| sample.capacity.is_some()),
+            hidden_cap: hidden_cap(allocator, &settings),
+            settings,
+            segments: Vec::new(),
+            tensors: Vec::new(),
+            unseen: 0,
+        };
+        if subject.began_late() {
+            let start = timeline.moments(recording, &[(allocator, allocator.start.at)]);
+            start.iter().for_each(|moment| subject.inherit(moment));
+        }
+        subject
+    }
+
+    pub fn unavailable(&self) -> Option<&'static str> {
+        if self.settings.async_backend || self.process.info.backend == "cudaMallocAsync" {
+            Some(
+                "The job used the cudaMallocAsync backend, which leaves placement to the driver and cannot be replayed.",
+            )
+        } else if !self.allocator.has_tensors {
+            Some(
+                "The capture holds no events of PyTorch's allocator, so there is nothing to replay. Record at --level tensor.",
+            )
+        } else if self.allocator.allocations == 0 && self.allocator.ooms.count == 0 {
+            Some("The recording holds a state and no requests, so there is nothing to replay.")
+        } else {
+            None
+        }
+    }
+
+    pub fn began_late(&self) -> bool {
+        self.allocator.start.counters.reserved > 0
+    }
+
+    /// Whether some memory lies in segments that the capture never saw.
+    pub fn is_partial(&self) -> bool {
+        self.allocator.series.iter().any(|sample| sample.peak.partial || sample.last.partial)
+    }
+
+    pub fn lost_events(&self) -> bool {
+        self.timeline.lost_events > 0
+            || self.timeline.lost_earlier
+            || !self.timeline.gaps.is_empty()
+    }
+
+    /// Whether the allocator ever had to give back its cache to serve a request.
+    pub fn was_full(&self) -> bool {
+        self.allocator.retries.count > 0
+    }
+
+    /// Whether the job is known to have run to its end.
+    pub fn finished(&self) -> bool {
+        self.fatal.is_none() && self.process.exit.is_some() && !self.process.failed()
+    }
+
+    /// What the allocator evidently could hold.
+    pub fn proven(&self) -> u64 {
+        self.allocator.peak_reserved.counters.reserved
+    }
+
+    /// The device's size, which sets the address space of an expandable segment. A guess where
+    /// it was not recorded, and never used as a capacity.
+    pub fn device_total(&self) -> u64 {
+        let capacity = self.allocator.series.iter().filter_map(|sample| sample.capacity).max();
+        let about =
+            capacity.or(self.was_full().then(|| self.proven())).map(|bytes| bytes + GIB / 2);
+        self.allocator.total.or(about).unwrap_or(self.proven().max(1024 * GIB))
+    }
+
+    /// The version whose parser reads settings: the most permissive, if it was not recorded.
+    pub fn parser(&self) -> Version {
+        self.torch.unwrap_or(Version::NEWEST)
+    }
+
+    fn inherit(&mut self, moment: &Moment) {
+        self.unseen = moment.unseen_bytes;
+        let mut add = |block: &BlockView, stream, pool, placed| {
+            let (address, pending) = (block.address, block.state == State::Pending);
+            self.tensors.push(Inherited {
+                address,
+                requested: block.tensor.requested,
+                stream,
+                pool,
+                pending,
+                placed,
+            });
+            AdoptedBlock { key: (self.tensors.len() - 1) as Key, address, size: block.size }
+        };
+        for view in &moment.segments {
+            let segment = view.segment;
+            self.segments.push(AdoptedSegment {
+                address: segment.address,
+                size: segment.size,
+                stream: segment.stream,
+                pool: segment.pool,
+                small: view.kind.small,
+                expandable: view.kind.is_expandable(),
+                blocks: view
+                    .used()
+                    .map(|block| add(block, segment.stream, segment.pool, true))
+                    .collect(),
+            });
+        }
+        moment.strays.iter().for_each(|block| _ = add(block, 0, 0, false));
+    }
+}
+
+/// An OOM while the device had room for the segment means that the job had limited itself.
+fn hidden_cap(allocator: &Allocator, settings: &Settings) -> Option<u64> {
+    if allocator.cap_bytes().is_some()
+        || (settings.memory_fraction.is_some() && allocator.total.is_some())
+    {
+        return None;
+    }
+    let bounds =
+        allocator.ooms.kept.iter().filter(|oom| oom.event.op == Op::Oom).filter_map(|oom| {
+            let segment = rules::segment_size(oom.event.size, settings);
+            (oom.event.address > segment.saturating_add(DRIVER_SLACK))
+                .then(|| oom.mark.counters.reserved.saturating_add(segment) - 1)
+        });
+    bounds.min()
+}
