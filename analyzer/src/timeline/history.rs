@@ -44,7 +44,7 @@ pub(crate) struct Allocator {
     /// Refused calls that it did make. It then releases its cache and tries again.
     pub own_refusals: Incidents<Failure>,
     /// Times at which it released its cache to satisfy a request, as things stood just before.
-    pub retries: Incidents<Mark>,
+    pub retries: Incidents<Failure>,
     pub sites: FxHashMap<StackId, Site>,
     /// Cache given back other than to satisfy a request, by the stack that caused it.
     pub releases: FxHashMap<StackId, Releases>,
@@ -65,12 +65,14 @@ pub(crate) struct Mark {
 #[derive(Debug, Clone)]
 pub(crate) struct Failure {
     pub mark: Mark,
-    /// An `Oom`, or the call that failed.
+    /// An `Oom`, the call that failed, or what a retry obtained.
     pub event: Event,
     /// The allocator's counts of allocations, direct allocations and own calls until then.
     pub(super) progress: [u64; 3],
     /// Whether the job went on allocating afterwards.
     pub survived: bool,
+    /// Whether the next allocation had the same stack, as when a library tries a smaller workspace.
+    pub retried_in_place: bool,
     /// NVML's readings on either side.
     pub(super) samples: [Option<Arc<GpuSample>>; 2],
 }
@@ -107,6 +109,8 @@ impl<T> Incidents<T> {
 /// The tensors that one stack allocated.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Site {
+    pub first_ns: u64,
+    pub last_ns: u64,
     pub calls: u64,
     pub bytes: u64,
     /// Those freed by Python's cycle collector.
@@ -128,6 +132,7 @@ pub(crate) struct Releases {
     pub count: u64,
     pub bytes: u64,
     pub first_ns: u64,
+    pub last_ns: u64,
     /// Whether the recorder saw `empty_cache()` cause them.
     pub by_empty_cache: bool,
 }
@@ -143,6 +148,8 @@ impl Batches {
 
 impl Site {
     pub fn add(&mut self, other: &Site) {
+        self.first_ns = if self.calls == 0 { other.first_ns } else { self.first_ns };
+        self.last_ns = self.last_ns.max(other.last_ns);
         self.calls += other.calls;
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.collected.add(other.collected);
@@ -154,6 +161,7 @@ impl Releases {
     pub fn add(&mut self, other: &Releases) {
         self.first_ns =
             if self.count == 0 { other.first_ns } else { self.first_ns.min(other.first_ns) };
+        self.last_ns = self.last_ns.max(other.last_ns);
         self.count += other.count;
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.by_empty_cache |= other.by_empty_cache;
@@ -272,6 +280,16 @@ impl Allocator {
     /// The fatal failure, else the end.
     pub fn focus(&self) -> &Mark {
         self.fatal().map_or(&self.end, |failure| &failure.mark)
+    }
+
+    /// The moment that tells most: the fatal failure, else the peak.
+    pub fn crux(&self) -> &Mark {
+        let peak = match (self.has_tensors, self.own_calls) {
+            (true, _) => &self.peak_allocated,
+            (false, 0) => &self.peak_direct,
+            (false, _) => &self.peak_reserved,
+        };
+        self.fatal().map_or(peak, |failure| &failure.mark)
     }
 
     /// The memory fraction in bytes.

@@ -84,7 +84,16 @@ impl Tally {
                 self.settle(Some(event));
                 let history = &mut self.history;
                 let site = history.sites.entry(event.stack).or_default();
-                (site.calls, site.bytes) = (site.calls + 1, site.bytes.saturating_add(event.size));
+                if site.calls == 0 {
+                    site.first_ns = event.time_ns;
+                }
+                (site.calls, site.last_ns) = (site.calls + 1, event.time_ns);
+                site.bytes = site.bytes.saturating_add(event.size);
+                if let Some(oom) = history.ooms.kept.last_mut()
+                    && oom.progress[0] == history.allocations
+                {
+                    oom.retried_in_place = oom.event.stack == event.stack;
+                }
                 (history.has_tensors, history.last_allocation) = (true, Some(mark));
                 history.allocations += 1;
                 history.raise_peaks(&mark);
@@ -142,13 +151,13 @@ impl Tally {
                 self.read_free(event.address, mark, bucket);
             }
             op if op.effect() != Effect::Neither && !event.flags.has(Flags::NESTED) => {
-                self.call(event, own, mark)
+                self.call(event, own, mark, bucket)
             }
             _ => {}
         }
     }
 
-    fn call(&mut self, event: &Event, own: bool, mark: &Mark) {
+    fn call(&mut self, event: &Event, own: bool, mark: &Mark, bucket: u64) {
         self.moved(event);
         match (event.op.effect(), own) {
             (Effect::Allocates, true) if event.is_refusal() => {
@@ -168,6 +177,7 @@ impl Tally {
                     &mut self.history.direct_allocations
                 }) += 1;
                 self.history.last_allocation = Some(*mark);
+                self.sample(bucket, mark).allocations += 1;
                 if own && !self.history.has_tensors {
                     self.settle(Some(event));
                 }
@@ -236,7 +246,6 @@ impl Tally {
     }
 
     fn read_free(&mut self, free: u64, mark: &Mark, bucket: u64) {
-        // Where the allocator's reserve is only a lower bound, the sum would be wrong.
         if free <= MAX_SIZE {
             let accounted = free + mark.counters.reserved + mark.direct + self.others.unwrap_or(0);
             self.sample(bucket, mark).accounted = Some(accounted);
@@ -259,7 +268,7 @@ impl Tally {
             mark: *mark,
             event: *event,
             progress: self.history.progress(),
-            survived: false,
+            survived: false, retried_in_place: false,
             samples,
         }
     }
@@ -315,11 +324,12 @@ impl Tally {
         let for_request =
             request.is_some_and(|r| r.stack == release.stack && r.stack != StackId::NONE);
         if release.forced || (for_request && !release.by_empty_cache) {
-            self.history.retries.push(release.before);
+            let retry = self.failure(&request.copied().unwrap_or_default(), &release.before);
+            self.history.retries.push(Failure { survived: true, ..retry });
         } else {
             let Release { before, bytes, by_empty_cache, .. } = release;
-            let releases =
-                Releases { count: 1, bytes, first_ns: before.at.time_ns, by_empty_cache };
+            let (first_ns, last_ns) = (before.at.time_ns, before.at.time_ns);
+let releases = Releases { count: 1, bytes, first_ns, last_ns, by_empty_cache };
             self.history.releases.entry(release.stack).or_default().add(&releases);
         }
     }

@@ -223,12 +223,8 @@ impl World {
 
 impl ProcessState {
     fn configure(&mut self, time_ns: u64, text: &str) {
-        let mut next = self.settings.clone();
-        // PyTorch raised an error on a text that it refused, and kept what it had.
-        if next.apply(text, Version::parse(&self.info.torch).unwrap_or(Version::NEWEST)).is_err() {
-            next = self.settings.clone();
-        }
-        let before = std::mem::replace(&mut self.settings, next);
+        let before = self.settings.clone();
+self.settings.apply_recorded(text, Version::parse(&self.info.torch).unwrap_or(Version::NEWEST));
         if self.settings_texts.len() == MAX_SETTINGS {
             self.settings_texts.remove(MAX_SETTINGS / 2);
             self.earlier_settings.pop();

@@ -1,0 +1,162 @@
+//! Finds the sites whose memory piles up for as long as the job runs, which `leak` and
+//! `outside_allocator` both look for.
+
+use super::case::Case;
+use super::culprits::Share;
+use crate::timeline::resident;
+use crate::units::{self, SECOND, bytes};
+use ingcap::{Frame, Missing, StackId, StringId};
+use std::collections::BTreeMap;
+
+/// Fewer allocations than this make no trend.
+const MIN_BLOCKS: usize = 8;
+const STRETCHES: usize = 4;
+
+/// Calls that allocate much in one go and keep it, without being a loop of the user's:
+/// a forward or backward pass, building or loading a model, an optimizer's first step.
+const ONE_SHOT: [&str; 10] = [
+    "_wrapped_call_impl", "_call_impl", "backward", "generate", "__init__", "_apply", "from_pretrained",
+    "load", "load_state_dict", "_init_group",
+];
+
+/// Memory that has grown steadily and is still growing.
+#[derive(Default)]
+pub(super) struct Growth {
+    pub shares: Vec<Share>,
+    pub bytes: u64,
+    pub blocks: u64,
+    pub first_ns: u64,
+    bytes_per_second: f64,
+}
+
+/// The live allocations of one site, as times and sizes.
+type Piles = BTreeMap<(StackId, StringId, u64), Vec<(u64, u64)>>;
+
+impl Growth {
+    pub fn of_tensors(case: &Case) -> Self {
+        // Without stacks, only equal sizes suggest a common origin.
+        let stackless = case.timeline.lacks(case.allocator, Missing::Stacks) || case.timeline.symbols.count() == 0;
+        let mut piles = Piles::new();
+        for block in case.latest.live().filter(|block| stackless || block.tensor.stack != StackId::NONE) {
+            let key = (block.tensor.stack, StringId::NONE, if stackless { block.tensor.requested } else { 0 });
+            piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
+        }
+        let growth = Self::among(case, piles, |stack, times| outlives_its_call(case, stack, times));
+        if growth.bytes > 0 && floor_rise(case, growth.first_ns) >= growth.bytes / 4 { growth } else { Self::default() }
+    }
+
+    pub fn of_calls(case: &Case) -> Self {
+        let mut piles = Piles::new();
+        for call in &case.latest.direct {
+            piles.entry((call.stack, call.library, 0)).or_default().push((call.time_ns, resident(call)));
+        }
+        Self::among(case, piles, |_, times| case.progress(times[times.len() - 1].0) - case.progress(times[0].0) >= 0.3)
+    }
+
+    fn among(case: &Case, piles: Piles, is_suspect: impl Fn(StackId, &[(u64, u64)]) -> bool) -> Self {
+        let mut growth = Self { first_ns: u64::MAX, ..Self::default() };
+        for ((stack, library, _), mut all) in piles {
+            all.sort_unstable();
+            let recent = &all[all.partition_point(|(time_ns, _)| *time_ns < case.timeline.start_ns)..];
+            if recent.len() < MIN_BLOCKS || !is_steady(case, recent) || !is_suspect(stack, recent) {
+                continue;
+            }
+            let sum = |blocks: &[(u64, u64)]| blocks.iter().map(|(_, size)| size).sum::<u64>();
+            let (first_ns, last_ns) = (recent[0].0, recent[recent.len() - 1].0);
+            growth.bytes_per_second += units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
+            growth.shares.push(Share { stack, library, bytes: sum(&all), count: all.len() as u64 });
+            growth.bytes += sum(&all);
+            growth.blocks += all.len() as u64;
+            growth.first_ns = growth.first_ns.min(all[0].0);
+        }
+        growth
+    }
+
+    /// The time until the growth uses up what the job's recent peaks left free.
+    pub fn time_left_ns(&self, case: &Case) -> Option<u64> {
+        let series = &case.allocator.series;
+        let recent = || series.iter().filter(|sample| case.progress(sample.end_ns) >= 0.9);
+        let capacity = case.allocator.sample_at(case.latest.at)?.capacity?;
+        let capacity = capacity.min(case.allocator.cap_bytes().unwrap_or(u64::MAX));
+        let room = capacity.saturating_sub(recent().map(|sample| sample.peak.active()).max()?);
+        (case.is_timed() && self.bytes_per_second > 0.0).then(|| (room as f64 / self.bytes_per_second * 1e9) as u64)
+    }
+
+    /// The rate, and the time left if the job is still alive, as sentences.
+    pub fn outlook(&self, case: &Case) -> String {
+        if !case.is_timed() {
+            return "The capture has no times, so the rate is unknown.".into();
+        }
+        let rate = match self.bytes_per_second {
+            fast if fast >= units::MIB as f64 => format!("{} a second", bytes(fast as u64)),
+            slow => format!("{} an hour", bytes((slow * 3600.0) as u64)),
+        };
+        match (case.fatal(), self.time_left_ns(case)) {
+            (Some(_), _) => format!("It grew by {rate}."),
+            (None, Some(left)) => format!("It grows by {rate}, which would fill the GPU in about {}.", units::duration(left)),
+            (None, None) => format!("It grows by {rate}. The GPU's free memory is unknown, and so is the time left."),
+        }
+    }
+}
+
+/// Whether allocations are spread evenly from the first of them to the present. Warm-up has
+/// stopped, and in a pool with turnover the old are few.
+fn is_steady(case: &Case, blocks: &[(u64, u64)]) -> bool {
+    let (first, now) = (case.progress(blocks[0].0), case.progress(case.latest.at.time_ns));
+    if now <= first {
+        return false;
+    }
+    let mut counts = [0; STRETCHES];
+    for (time_ns, _) in blocks {
+        let along = (case.progress(*time_ns) - first) / (now - first);
+        counts[((along * STRETCHES as f64) as usize).min(STRETCHES - 1)] += 1;
+    }
+    let silence = (now - case.progress(blocks[blocks.len() - 1].0)) / (now - first);
+    let per_block = 1.0 / distinct_moments(blocks) as f64;
+    counts.iter().all(|&count| count * STRETCHES * 5 >= blocks.len() * 2) && silence <= (3.0 * per_block).max(0.03)
+}
+
+/// Allocations made in one burst count once.
+fn distinct_moments(blocks: &[(u64, u64)]) -> usize {
+    let mean_gap = (blocks[blocks.len() - 1].0 - blocks[0].0) / blocks.len() as u64;
+    1 + blocks.windows(2).filter(|pair| pair[1].0 - pair[0].0 >= mean_gap / 4).count()
+}
+
+/// Tells a leak from activations and from a cache that is released now and then: their live
+/// tensors all come from the latest of the site's rounds, or from a single call.
+fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
+    let Some(site) = case.allocator.sites.get(&stack) else { return false };
+    let now = case.progress(case.latest.at.time_ns);
+    if now - case.progress(blocks[0].0) < 0.6 * (now - case.progress(site.first_ns)) {
+        return false;
+    }
+    let outermost_first = |stack| -> Vec<Frame> { case.timeline.frames(stack).into_iter().rev().collect() };
+    let frames = outermost_first(stack);
+    // Only a call that the user's loop could be around counts: the outermost one of the list.
+    let Some(entry) = frames.iter().position(|frame| ONE_SHOT.contains(&frame.function)) else { return true };
+    let (mut earlier_calls, middle_ns) = (None, blocks[blocks.len() / 2].0);
+    for (&other, record) in case.allocator.sites.iter().filter(|(other, _)| ![stack, StackId::NONE].contains(other)) {
+        if !outermost_first(other).starts_with(&frames[..entry]) {
+            // The program was outside the call while the pile grew.
+            if record.first_ns < middle_ns && record.last_ns > middle_ns {
+                return true;
+            }
+        } else if record.first_ns < site.first_ns {
+            earlier_calls = Some(record.calls.min(earlier_calls.unwrap_or(u64::MAX)));
+        }
+    }
+    // Whatever comes first in the call ran as often as the call was entered.
+    earlier_calls.is_some_and(|calls| calls >= MIN_BLOCKS as u64)
+}
+
+/// How far the troughs of allocated memory rose, from the first third of the growth to the last.
+fn floor_rise(case: &Case, first_ns: u64) -> u64 {
+    let (first, now) = (case.progress(first_ns), case.progress(case.latest.at.time_ns));
+    let floor = |from: f64, to: f64| {
+        let within = case.allocator.series.iter().filter(|sample| {
+            sample.start <= case.latest.at && (from..=to).contains(&((case.progress(sample.end_ns) - first) / (now - first)))
+        });
+        within.filter(|sample| sample.allocations > 0).map(|sample| sample.min_allocated).min()
+    };
+    floor(0.67, 0.97).zip(floor(0.0, 0.33)).map_or(0, |(late, early)| late.saturating_sub(early))
+}

@@ -1,0 +1,159 @@
+//! One small detector for each cause. Each reads a [`Case`] and gives at most one finding.
+
+mod cache_starves_driver;
+mod capacity;
+mod case;
+mod churn;
+mod culprits;
+mod fixes;
+mod fraction_cap;
+mod fragmentation;
+mod growth;
+mod host_contention;
+mod leak;
+mod other_processes;
+mod outside_allocator;
+mod pending_frees;
+mod private_pools;
+mod sawtooth;
+mod stream_pools;
+
+pub(crate) use case::Case;
+pub(crate) use culprits::{Culprit, Place, by_line};
+pub(crate) use fixes::{Fix, test_fixes};
+pub(crate) use fragmentation::onset_ns;
+
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(into = "&str")]
+pub(crate) enum Kind {
+    Fragmentation,
+    StreamPools,
+    PendingFrees,
+    PrivatePools,
+    Leak,
+    Sawtooth,
+    Capacity,
+    FractionCap,
+    OutsideAllocator,
+    CacheStarvesDriver,
+    OtherProcesses,
+    Churn,
+    HostContention,
+}
+
+impl From<Kind> for &'static str {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Fragmentation => "fragmentation",
+            Kind::StreamPools => "stream_pools",
+            Kind::PendingFrees => "pending_frees",
+            Kind::PrivatePools => "private_pools",
+            Kind::Leak => "leak",
+            Kind::Sawtooth => "sawtooth",
+            Kind::Capacity => "capacity",
+            Kind::FractionCap => "fraction_cap",
+            Kind::OutsideAllocator => "outside_allocator",
+            Kind::CacheStarvesDriver => "cache_starves_driver",
+            Kind::OtherProcesses => "other_processes",
+            Kind::Churn => "churn",
+            Kind::HostContention => "host_contention",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, clap::ValueEnum)]
+#[serde(into = "&str")]
+pub(crate) enum Severity {
+    /// Worth knowing
+    Low,
+    /// Slowed the job, or brought it near to failing
+    Medium,
+    /// Stopped the job
+    High,
+}
+
+impl From<Severity> for &'static str {
+    fn from(severity: Severity) -> Self {
+        match severity {
+            Severity::Low => "low",
+            Severity::Medium => "medium",
+            Severity::High => "high",
+        }
+    }
+}
+
+/// A cause, as a chain: root, effect, what compounded it, and fixes.
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Finding {
+    pub kind: Kind,
+    pub severity: Severity,
+    /// The cause as one clause, without a full stop.
+    pub title: String,
+    /// The memory that the cause accounts for. It orders findings of one severity.
+    pub bytes: u64,
+    pub root: String,
+    pub since_ns: Option<u64>,
+    pub effect: String,
+    pub compounding: Vec<String>,
+    pub culprits: Vec<Culprit>,
+    /// Lines that took part without being to blame, such as those that created pinned segments.
+    pub related: Vec<Culprit>,
+    pub fixes: Vec<Fix>,
+}
+
+impl Finding {
+    fn new(kind: Kind, severity: Severity, bytes: u64, title: String) -> Self {
+        Self {
+            kind,
+            severity,
+            title,
+            bytes,
+            root: String::new(),
+            since_ns: None,
+            effect: String::new(),
+            compounding: Vec::new(),
+            culprits: Vec::new(),
+            related: Vec::new(),
+            fixes: Vec::new(),
+        }
+    }
+}
+
+/// Everything wrong with one allocator, most important first. Fixes are not yet tested.
+pub(crate) fn detect(case: &Case) -> Vec<Finding> {
+    let detectors = [
+        fraction_cap::detect,
+        cache_starves_driver::detect,
+        fragmentation::detect,
+        stream_pools::detect,
+        pending_frees::detect,
+        private_pools::detect,
+        leak::detect,
+        sawtooth::detect,
+        outside_allocator::detect,
+        other_processes::detect,
+        churn::detect,
+        host_contention::detect,
+    ];
+    let mut findings: Vec<Finding> = detectors.iter().filter_map(|detect| detect(case)).collect();
+    // Plain shortage is what remains when nothing else explains the trouble.
+    findings.extend(capacity::detect(case, &findings));
+    // These two refuse a request that the GPU could have served, so the rest only follows from them.
+    let refuses = |finding: &Finding| matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver);
+    findings.sort_by_key(|f| std::cmp::Reverse((f.severity, refuses(f), f.bytes)));
+
+    let summaries: Vec<_> = findings.iter().map(|f| (f.kind, f.severity, f.title.clone())).collect();
+    if let Some(first) = findings.first_mut() {
+        let others = summaries[1..].iter().filter(|(_, severity, _)| *severity > Severity::Low);
+        first.compounding = others.map(|(_, _, title)| format!("{title}.")).collect();
+        if first.kind != Kind::HostContention {
+            first.compounding.extend(host_contention::memory_pressure(case));
+        }
+    }
+    findings
+}
+
+/// Host trouble in a process that used no GPU memory, such as a DataLoader worker.
+pub(crate) use host_contention::killed;
