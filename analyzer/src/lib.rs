@@ -8,8 +8,10 @@
 mod allocator;
 mod cli;
 mod export;
+mod findings;
 mod input;
 mod render;
+mod report;
 mod share;
 pub mod simulator;
 mod sql;

@@ -2,6 +2,7 @@
 
 mod export;
 mod output;
+mod reports;
 mod simulate;
 mod sql;
 
@@ -23,6 +24,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say why a job ran out of memory, which line to blame, and which fix works
+    Explain(reports::Explain),
+    /// Draw the allocator's segments at one moment
+    Layout(reports::Layout),
+    /// List the lines that allocate most
+    Callers(reports::Callers),
+    /// Compare two runs, to see whether a fix worked
+    Diff(reports::Diff),
+    /// Say what is inside a capture, and whether it is whole
+    Info(reports::Info),
     /// Replay a capture under other allocator settings, or on another card
     Simulate(simulate::Args),
     /// Query a capture with SQL
@@ -53,6 +64,11 @@ pub fn run() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<Status> {
     match command {
+        Command::Explain(args) => reports::explain(args),
+        Command::Layout(args) => reports::layout(args),
+        Command::Callers(args) => reports::callers(args),
+        Command::Diff(args) => reports::diff(args),
+        Command::Info(args) => reports::info(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Sql(args) => sql::run(args),
         Command::Export(args) => export::run(args),

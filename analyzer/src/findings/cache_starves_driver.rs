@@ -6,6 +6,7 @@ use super::fixes::Fix;
 use super::{Finding, Kind, Severity};
 use crate::timeline::Failure;
 use crate::units::{bytes, counted};
+use crate::whatif::Change;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
     let allocator = case.allocator;
@@ -27,8 +28,12 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     let mut finding = Finding::new(Kind::CacheStarvesDriver, severity, amount, title);
     finding.culprits = vec![Culprit::new(case.timeline, "refused", Share::from(call))];
     if fatal {
-        let idle = case.crux.segments.iter().map(|view| Share::one(view.segment.stack, view.holes().map(|hole| hole.size).sum()));
-        finding.related = rank(case.timeline, "idle in segments created", idle.filter(|share| share.bytes > 0));
+        let idle =
+            case.crux.segments.iter().map(|view| {
+                Share::one(view.segment.stack, view.holes().map(|hole| hole.size).sum())
+            });
+        finding.related =
+            rank(case.timeline, "idle in segments created", idle.filter(|share| share.bytes > 0));
     }
     let line = first_location(&finding.culprits);
     finding.root = format!(
@@ -41,10 +46,13 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         if ledger.unknown > idle { "an unknown part".into() } else { bytes(ledger.releasable) },
     );
     let enough = ledger.releasable + ledger.free.unwrap_or(0) >= call.size;
-    finding.fixes.push(Fix::advice(match enough || ledger.unknown > idle {
-        true => format!("Call torch.cuda.empty_cache() before {line}."),
-        false => format!("Make the call at {line} earlier, before the cache grows. Too much of it is pinned for empty_cache() to be enough."),
-    }));
-    finding.fixes.push(Fix::advice("Or leave room for that library with torch.cuda.set_per_process_memory_fraction()."));
+    finding.fixes.push(match enough || ledger.unknown > idle {
+        true if fatal => Fix::change(format!("Call torch.cuda.empty_cache() before {line}."), Change::EmptyCacheFirst),
+        true => Fix::advice(format!("Call torch.cuda.empty_cache() before {line}.")),
+        false => Fix::advice(format!("Make the call at {line} earlier, before the cache grows. Too much of it is pinned for empty_cache() to be enough.")),
+    });
+    finding.fixes.push(Fix::advice(
+        "Or leave room for that library with torch.cuda.set_per_process_memory_fraction().",
+    ));
     Some(finding)
 }

@@ -61,22 +61,36 @@ impl<'a> Case<'a> {
             ]
         };
         let wanted: Vec<_> = (timeline.allocators.iter())
-            .flat_map(|allocator| positions(allocator).into_iter().flatten().map(move |at| (allocator, at)))
+            .flat_map(|allocator| {
+                positions(allocator).into_iter().flatten().map(move |at| (allocator, at))
+            })
             .collect();
         let mut moments = timeline.moments(recording, &wanted).into_iter();
         let case = |allocator: &'a Allocator| {
             let [crux, focus, latest, most_pending, crisis] =
                 positions(allocator).map(|at| at.and_then(|_| moments.next()).unwrap_or_default());
             let process = &timeline.processes[allocator.process];
-            let crisis = worst(timeline, allocator)
-                .map(|(outcome, failure)| Crisis::new(allocator, process, outcome, failure, crisis));
+            let crisis = worst(timeline, allocator).map(|(outcome, failure)| {
+                Crisis::new(allocator, process, outcome, failure, crisis)
+            });
             let mut count = 0;
             let progress = allocator.series.iter().map(|sample| {
                 count += sample.allocations;
                 count
             });
             let progress = progress.collect();
-            Case { recording, timeline, allocator, process, crux, focus, latest, most_pending, crisis, progress }
+            Case {
+                recording,
+                timeline,
+                allocator,
+                process,
+                crux,
+                focus,
+                latest,
+                most_pending,
+                crisis,
+                progress,
+            }
         };
         timeline.allocators.iter().map(case).collect()
     }
@@ -92,7 +106,8 @@ impl<'a> Case<'a> {
             length => units::ratio(time_ns.saturating_sub(start_ns), length),
         };
         let before = (self.progress[index] - sample.allocations) as f64;
-        (before + within * sample.allocations as f64) / self.progress[series.len() - 1].max(1) as f64
+        (before + within * sample.allocations as f64)
+            / self.progress[series.len() - 1].max(1) as f64
     }
 
     pub(super) fn is_timed(&self) -> bool {
@@ -118,7 +133,8 @@ impl<'a> Case<'a> {
     /// The size against which an amount is large or small: the most that the job could have used.
     pub(super) fn scale(&self) -> u64 {
         let ledger = self.ledger();
-        (ledger.reserved() + ledger.free.unwrap_or(0)).max(self.allocator.peak_reserved.counters.reserved)
+        (ledger.reserved() + ledger.free.unwrap_or(0))
+            .max(self.allocator.peak_reserved.counters.reserved)
     }
 
     /// Whether an amount is more than the slack that every full GPU has.
@@ -132,7 +148,9 @@ impl<'a> Case<'a> {
         let crisis = self.crisis.as_ref().filter(|_| self.is_material(amount))?;
         match (crisis.outcome, crisis.would_fit_with(amount)) {
             (Outcome::Fatal, true) => Some(Severity::High),
-            (Outcome::Fatal, false) => (units::ratio(amount, self.scale()) >= 0.10).then_some(Severity::Medium),
+            (Outcome::Fatal, false) => {
+                (units::ratio(amount, self.scale()) >= 0.10).then_some(Severity::Medium)
+            }
             (Outcome::Caught, true) => Some(Severity::Medium),
             (Outcome::Retried, true) if self.allocator.retries.count >= 3 => Some(Severity::Medium),
             (Outcome::Retried, true) => Some(Severity::Low),
@@ -143,13 +161,20 @@ impl<'a> Case<'a> {
     /// What the crisis cost the job, as a sentence.
     pub(super) fn consequence(&self) -> String {
         let Some(crisis) = &self.crisis else { return "No request failed.".into() };
-        let free = crisis.ledger.free.map_or(String::new(), |free| format!(", with {} free on the GPU", bytes(free)));
+        let free = crisis
+            .ledger
+            .free
+            .map_or(String::new(), |free| format!(", with {} free on the GPU", bytes(free)));
         let size = bytes(crisis.request.size);
         match crisis.outcome {
             Outcome::Fatal => format!("A request for {size} failed{free}."),
             Outcome::Caught => format!(
                 "The job got past {}, the last for {size}{free}.",
-                units::counted(self.allocator.failures().count().max(self.allocator.ooms.count as usize) as u64, "failed request")
+                units::counted(
+                    self.allocator.failures().count().max(self.allocator.ooms.count as usize)
+                        as u64,
+                    "failed request"
+                )
             ),
             Outcome::Retried => format!(
                 "No request failed, but the allocator had to release cache and try again {}, which stalls the GPU.",
@@ -160,15 +185,25 @@ impl<'a> Case<'a> {
 }
 
 impl<'a> Crisis<'a> {
-    fn new(allocator: &Allocator, process: &Process, outcome: Outcome, failure: &'a Failure, moment: Moment) -> Self {
+    fn new(
+        allocator: &Allocator,
+        process: &Process,
+        outcome: Outcome,
+        failure: &'a Failure,
+        moment: Moment,
+    ) -> Self {
         let (request, ledger) = (&failure.event, allocator.ledger(&failure.mark));
         let mut wanted = request.size;
         let mut available = ledger.free;
         if !request.op.is_call() {
-            let settings = Settings::recorded(process.settings.iter().map(|(_, text)| text.as_str()), &process.info.torch);
+            let settings = Settings::recorded(
+                process.settings.iter().map(|(_, text)| text.as_str()),
+                &process.info.torch,
+            );
             wanted = rules::segment_size(request.size, &settings);
             if let Some(cap) = allocator.cap_bytes() {
-                available = Some(cap.saturating_sub(ledger.reserved()).min(available.unwrap_or(u64::MAX)));
+                available =
+                    Some(cap.saturating_sub(ledger.reserved()).min(available.unwrap_or(u64::MAX)));
             }
         }
         Self { outcome, request, moment, ledger, wanted, available }
@@ -190,10 +225,20 @@ fn worst<'a>(timeline: &Timeline, allocator: &'a Allocator) -> Option<(Outcome, 
         let innermost = timeline.symbols.frames(oom.event.stack).next();
         oom.retried_in_place && innermost.is_some_and(|frame| sites::is_library(frame.file))
     };
-    let caught = || allocator.failures().filter(|failure| !is_probe(failure)).max_by_key(|failure| failure.mark.at);
+    let caught = || {
+        allocator
+            .failures()
+            .filter(|failure| !is_probe(failure))
+            .max_by_key(|failure| failure.mark.at)
+    };
     let retried = || {
         let served = |retry: &&Failure| !matches!(retry.event.op, Op::Oom | Op::Unknown);
-        allocator.retries.kept.iter().filter(served).max_by_key(|retry| retry.mark.counters.active())
+        allocator
+            .retries
+            .kept
+            .iter()
+            .filter(served)
+            .max_by_key(|retry| retry.mark.counters.active())
     };
     (allocator.fatal().map(|failure| (Outcome::Fatal, failure)))
         .or_else(|| caught().map(|failure| (Outcome::Caught, failure)))

@@ -66,7 +66,8 @@ impl From<&Event> for Share {
 impl Culprit {
     pub fn new(timeline: &Timeline, role: &'static str, share: Share) -> Self {
         let frames = timeline.frames(share.stack);
-        let place = |f: &Frame| Place { file: f.file.into(), line: f.line, function: f.function.into() };
+        let place =
+            |f: &Frame| Place { file: f.file.into(), line: f.line, function: f.function.into() };
         let library = timeline.symbols.string(share.library).rsplit('/').next();
         Self {
             bytes: share.bytes,
@@ -81,12 +82,17 @@ impl Culprit {
     /// The line to blame, and then its callers in the user's code.
     pub fn lines(&self) -> impl Iterator<Item = &Place> {
         let from_blamed = self.stack.iter().skip(self.blamed.unwrap_or(0));
-        from_blamed.enumerate().filter(|(i, place)| *i == 0 || !sites::is_library(&place.file)).map(|(_, place)| place)
+        from_blamed
+            .enumerate()
+            .filter(|(i, place)| *i == 0 || !sites::is_library(&place.file))
+            .map(|(_, place)| place)
     }
 
     /// The line to blame with its caller, since the innermost line is often a small helper.
     pub fn location(&self) -> String {
-        let short = |place: &Place| format!("{}:{}", place.file.rsplit(['/', '\\']).next().unwrap_or(""), place.line);
+        let short = |place: &Place| {
+            format!("{}:{}", place.file.rsplit(['/', '\\']).next().unwrap_or(""), place.line)
+        };
         let mut lines = self.lines();
         let code = lines.next().map(|line| match lines.next() {
             Some(caller) => format!("{} (from {})", short(line), short(caller)),
@@ -102,19 +108,31 @@ impl Culprit {
 }
 
 /// Merges the shares whose stacks pass through the same lines of the user's code. Largest first.
-pub(crate) fn by_line(timeline: &Timeline, role: &'static str, shares: impl IntoIterator<Item = impl Into<Share>>, most: usize) -> Vec<Culprit> {
+pub(crate) fn by_line(
+    timeline: &Timeline,
+    role: &'static str,
+    shares: impl IntoIterator<Item = impl Into<Share>>,
+    most: usize,
+) -> Vec<Culprit> {
     let add = |total: &mut Share, share: &Share| {
-        (total.bytes, total.count) = (total.bytes.saturating_add(share.bytes), total.count + share.count);
+        (total.bytes, total.count) =
+            (total.bytes.saturating_add(share.bytes), total.count + share.count);
     };
     let mut by_stack = BTreeMap::new();
     for share in shares.into_iter().map(Into::into) {
-        by_stack.entry((share.stack, share.library)).and_modify(|total| add(total, &share)).or_insert(share);
+        by_stack
+            .entry((share.stack, share.library))
+            .and_modify(|total| add(total, &share))
+            .or_insert(share);
     }
     let mut shares: Vec<Share> = by_stack.into_values().collect();
     shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
     let mut by_lines = BTreeMap::new();
     for share in shares {
-        let key = (sites::own_lines(timeline.frames(share.stack)), timeline.symbols.string(share.library));
+        let key = (
+            sites::own_lines(timeline.frames(share.stack)),
+            timeline.symbols.string(share.library),
+        );
         by_lines.entry(key).and_modify(|total| add(total, &share)).or_insert(share);
     }
     let mut shares: Vec<Share> = by_lines.into_values().collect();
@@ -123,7 +141,11 @@ pub(crate) fn by_line(timeline: &Timeline, role: &'static str, shares: impl Into
 }
 
 /// The few culprits that a finding lists. Those under 1% of the first are left out.
-pub(super) fn rank(timeline: &Timeline, role: &'static str, shares: impl IntoIterator<Item = impl Into<Share>>) -> Vec<Culprit> {
+pub(super) fn rank(
+    timeline: &Timeline,
+    role: &'static str,
+    shares: impl IntoIterator<Item = impl Into<Share>>,
+) -> Vec<Culprit> {
     let mut culprits = by_line(timeline, role, shares, LISTED);
     let least = culprits.first().map_or(0, |first| first.bytes / 100);
     culprits.retain(|culprit| culprit.bytes >= least);

@@ -2,21 +2,28 @@
 
 use super::case::{Case, Outcome};
 use super::culprits::rank;
-use super::fixes::{Fix, Trial};
+use super::fixes::Fix;
 use super::{Finding, Kind, Severity};
 use crate::units::{MIB, bytes};
+use crate::whatif::Change;
 
 /// The driver may refuse a request that would leave less than this.
 const DRIVER_SLACK: u64 = 64 * MIB;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
-    let crisis = case.crisis.as_ref().filter(|crisis| crisis.is_tensor() && crisis.outcome != Outcome::Retried)?;
+    let crisis = case
+        .crisis
+        .as_ref()
+        .filter(|crisis| crisis.is_tensor() && crisis.outcome != Outcome::Retried)?;
     let (free, reserved) = (crisis.ledger.free?, crisis.ledger.reserved());
     let cap = case.allocator.cap_bytes();
     let refused_by_cap = match cap {
         Some(cap) => reserved.saturating_add(crisis.wanted) > cap && free >= crisis.wanted,
         // Had the driver refused, the capture would hold that call.
-        None => free >= crisis.wanted.saturating_add(DRIVER_SLACK) && case.allocator.own_refusals.count == 0,
+        None => {
+            free >= crisis.wanted.saturating_add(DRIVER_SLACK)
+                && case.allocator.own_refusals.count == 0
+        }
     };
     if !refused_by_cap {
         return None;
@@ -41,7 +48,9 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     finding.effect = format!("{} PyTorch had reserved {}.", case.consequence(), bytes(reserved));
     finding.culprits = rank(case.timeline, "live", crisis.moment.live());
     let needed = bytes(reserved + crisis.wanted);
-    let text = format!("Remove the memory fraction, or raise it: this request alone needs {needed} in all.");
-    finding.fixes.push(Fix::trial(text, Trial::NoFraction));
+    let text = format!(
+        "Remove the memory fraction, or raise it: this request alone needs {needed} in all."
+    );
+    finding.fixes.push(Fix::change(text, Change::NoFraction));
     Some(finding)
 }

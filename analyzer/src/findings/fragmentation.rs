@@ -2,7 +2,7 @@
 
 use super::case::{Case, Crisis, Outcome};
 use super::culprits::{Culprit, Share, first_location, rank};
-use super::fixes::{Fix, Trial};
+use super::fixes::Fix;
 use super::{Finding, Kind, stream_pools};
 use crate::timeline::{Allocator, Mark, SegmentView};
 use crate::units::{bytes, counted};
@@ -12,33 +12,45 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     if stream_pools::detect(case).is_some() {
         return None;
     }
-    let segments = || crisis.moment.segments.iter().filter(|view| view.segment.pool == crisis.request.pool);
+    let segments =
+        || crisis.moment.segments.iter().filter(|view| view.segment.pool == crisis.request.pool);
     let idle: u64 = segments().map(|view| stranded(crisis, view)).sum();
     let largest = crisis.moment.largest_usable(crisis.request);
     if crisis.outcome == Outcome::Retried && largest >= crisis.request.size {
         return None;
     }
     // Rounding is the other way in which the allocator wastes memory, and settings can swell it.
-    let rounding = Some(crisis.ledger.rounding).filter(|&amount| case.is_material(amount)).unwrap_or(0);
+    let rounding =
+        Some(crisis.ledger.rounding).filter(|&amount| case.is_material(amount)).unwrap_or(0);
     let severity = case.blame(idle + rounding)?;
-    let holes = segments().filter(|view| stranded(crisis, view) > 0).flat_map(SegmentView::holes).count();
+    let holes =
+        segments().filter(|view| stranded(crisis, view) > 0).flat_map(SegmentView::holes).count();
 
     let (idle_text, holes) = (bytes(idle), counted(holes as u64, "piece"));
     let title = match (rounding > idle, crisis.outcome) {
         (true, _) => format!("{} was lost to rounding of tensor sizes", bytes(rounding)),
-        (false, Outcome::Retried) => format!("Cached blocks were too small for new requests, with {idle_text} idle"),
+        (false, Outcome::Retried) => {
+            format!("Cached blocks were too small for new requests, with {idle_text} idle")
+        }
         (false, _) => format!("{idle_text} was idle, but in {holes} that live tensors kept apart"),
     };
     let mut finding = Finding::new(Kind::Fragmentation, severity, idle + rounding, title);
     let pins = pinning(case, segments());
     let creators = creators(case, crisis, segments());
     let pinned: u64 = segments().map(|view| view.pinned).sum();
-    finding.since_ns = onset_ns(case.allocator, &Mark { at: crisis.moment.at, counters: crisis.moment.counters, direct: 0 });
-    finding.fixes.push(Fix::trial("", Trial::Settings));
+    finding.since_ns = onset_ns(
+        case.allocator,
+        &Mark { at: crisis.moment.at, counters: crisis.moment.counters, direct: 0 },
+    );
+    finding.fixes.push(Fix::settings());
     if rounding > idle {
-        let padded = crisis.moment.live().map(|b| Share::one(b.tensor.stack, b.size - b.tensor.requested));
+        let padded =
+            crisis.moment.live().map(|b| Share::one(b.tensor.stack, b.size - b.tensor.requested));
         finding.culprits = rank(case.timeline, "of rounding", padded);
-        finding.root = format!("Tensors from {} take larger blocks than they ask for.", first_location(&finding.culprits));
+        finding.root = format!(
+            "Tensors from {} take larger blocks than they ask for.",
+            first_location(&finding.culprits)
+        );
     } else if pinned * 2 >= idle {
         finding.root = format!(
             "Tensors from {} have pinned segments{} that {} created. A segment can only go back to the driver whole.",
@@ -52,15 +64,24 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         )));
         (finding.culprits, finding.related) = (pins, creators);
     } else {
-        finding.root = format!("Segments made for earlier requests from {} do not fit later ones.", first_location(&creators));
-        finding.fixes.push(Fix::advice("Pad inputs to a few fixed sizes, or run the largest first."));
+        finding.root = format!(
+            "Segments made for earlier requests from {} do not fit later ones.",
+            first_location(&creators)
+        );
+        finding
+            .fixes
+            .push(Fix::advice("Pad inputs to a few fixed sizes, or run the largest first."));
         (finding.culprits, finding.related) = (creators, pins);
     }
     let blocked = match largest >= crisis.request.size {
         true => "but the allocator's settings kept it from being used",
         false => "too small for the request",
     };
-    finding.effect = format!("{} The largest usable free block was {}, {blocked}.", case.consequence(), bytes(largest));
+    finding.effect = format!(
+        "{} The largest usable free block was {}, {blocked}.",
+        case.consequence(),
+        bytes(largest)
+    );
     Some(finding)
 }
 
@@ -73,7 +94,10 @@ pub(super) fn stranded(crisis: &Crisis, view: &SegmentView) -> u64 {
 }
 
 /// The tensors that pin segments. Those in one segment share its idle bytes equally.
-pub(super) fn pinning<'a>(case: &Case, segments: impl Iterator<Item = &'a SegmentView>) -> Vec<Culprit> {
+pub(super) fn pinning<'a>(
+    case: &Case,
+    segments: impl Iterator<Item = &'a SegmentView>,
+) -> Vec<Culprit> {
     let shares = segments.filter(|view| view.pinned > 0).flat_map(|view| {
         let each = view.pinned / view.used().count().max(1) as u64;
         view.used().map(move |block| Share::one(block.tensor.stack, each))
@@ -81,7 +105,11 @@ pub(super) fn pinning<'a>(case: &Case, segments: impl Iterator<Item = &'a Segmen
     rank(case.timeline, "stranded", shares)
 }
 
-pub(super) fn creators<'a>(case: &Case, crisis: &Crisis, segments: impl Iterator<Item = &'a SegmentView>) -> Vec<Culprit> {
+pub(super) fn creators<'a>(
+    case: &Case,
+    crisis: &Crisis,
+    segments: impl Iterator<Item = &'a SegmentView>,
+) -> Vec<Culprit> {
     let shares = segments.map(|view| Share::one(view.segment.stack, stranded(crisis, view)));
     rank(case.timeline, "idle in segments created", shares.filter(|share| share.bytes > 0))
 }

@@ -15,8 +15,16 @@ const STRETCHES: usize = 4;
 /// Calls that allocate much in one go and keep it, without being a loop of the user's:
 /// a forward or backward pass, building or loading a model, an optimizer's first step.
 const ONE_SHOT: [&str; 10] = [
-    "_wrapped_call_impl", "_call_impl", "backward", "generate", "__init__", "_apply", "from_pretrained",
-    "load", "load_state_dict", "_init_group",
+    "_wrapped_call_impl",
+    "_call_impl",
+    "backward",
+    "generate",
+    "__init__",
+    "_apply",
+    "from_pretrained",
+    "load",
+    "load_state_dict",
+    "_init_group",
 ];
 
 /// Memory that has grown steadily and is still growing.
@@ -35,35 +43,57 @@ type Piles = BTreeMap<(StackId, StringId, u64), Vec<(u64, u64)>>;
 impl Growth {
     pub fn of_tensors(case: &Case) -> Self {
         // Without stacks, only equal sizes suggest a common origin.
-        let stackless = case.timeline.lacks(case.allocator, Missing::Stacks) || case.timeline.symbols.count() == 0;
+        let stackless = case.timeline.lacks(case.allocator, Missing::Stacks)
+            || case.timeline.symbols.count() == 0;
         let mut piles = Piles::new();
-        for block in case.latest.live().filter(|block| stackless || block.tensor.stack != StackId::NONE) {
-            let key = (block.tensor.stack, StringId::NONE, if stackless { block.tensor.requested } else { 0 });
+        for block in
+            case.latest.live().filter(|block| stackless || block.tensor.stack != StackId::NONE)
+        {
+            let key = (
+                block.tensor.stack,
+                StringId::NONE,
+                if stackless { block.tensor.requested } else { 0 },
+            );
             piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
         }
         let growth = Self::among(case, piles, |stack, times| outlives_its_call(case, stack, times));
-        if growth.bytes > 0 && floor_rise(case, growth.first_ns) >= growth.bytes / 4 { growth } else { Self::default() }
+        if growth.bytes > 0 && floor_rise(case, growth.first_ns) >= growth.bytes / 4 {
+            growth
+        } else {
+            Self::default()
+        }
     }
 
     pub fn of_calls(case: &Case) -> Self {
         let mut piles = Piles::new();
         for call in &case.latest.direct {
-            piles.entry((call.stack, call.library, 0)).or_default().push((call.time_ns, resident(call)));
+            piles
+                .entry((call.stack, call.library, 0))
+                .or_default()
+                .push((call.time_ns, resident(call)));
         }
-        Self::among(case, piles, |_, times| case.progress(times[times.len() - 1].0) - case.progress(times[0].0) >= 0.3)
+        Self::among(case, piles, |_, times| {
+            case.progress(times[times.len() - 1].0) - case.progress(times[0].0) >= 0.3
+        })
     }
 
-    fn among(case: &Case, piles: Piles, is_suspect: impl Fn(StackId, &[(u64, u64)]) -> bool) -> Self {
+    fn among(
+        case: &Case,
+        piles: Piles,
+        is_suspect: impl Fn(StackId, &[(u64, u64)]) -> bool,
+    ) -> Self {
         let mut growth = Self { first_ns: u64::MAX, ..Self::default() };
         for ((stack, library, _), mut all) in piles {
             all.sort_unstable();
-            let recent = &all[all.partition_point(|(time_ns, _)| *time_ns < case.timeline.start_ns)..];
+            let recent =
+                &all[all.partition_point(|(time_ns, _)| *time_ns < case.timeline.start_ns)..];
             if recent.len() < MIN_BLOCKS || !is_steady(case, recent) || !is_suspect(stack, recent) {
                 continue;
             }
             let sum = |blocks: &[(u64, u64)]| blocks.iter().map(|(_, size)| size).sum::<u64>();
             let (first_ns, last_ns) = (recent[0].0, recent[recent.len() - 1].0);
-            growth.bytes_per_second += units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
+            growth.bytes_per_second +=
+                units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
             growth.shares.push(Share { stack, library, bytes: sum(&all), count: all.len() as u64 });
             growth.bytes += sum(&all);
             growth.blocks += all.len() as u64;
@@ -79,7 +109,8 @@ impl Growth {
         let capacity = case.allocator.sample_at(case.latest.at)?.capacity?;
         let capacity = capacity.min(case.allocator.cap_bytes().unwrap_or(u64::MAX));
         let room = capacity.saturating_sub(recent().map(|sample| sample.peak.active()).max()?);
-        (case.is_timed() && self.bytes_per_second > 0.0).then(|| (room as f64 / self.bytes_per_second * 1e9) as u64)
+        (case.is_timed() && self.bytes_per_second > 0.0)
+            .then(|| (room as f64 / self.bytes_per_second * 1e9) as u64)
     }
 
     /// The rate, and the time left if the job is still alive, as sentences.
@@ -93,8 +124,13 @@ impl Growth {
         };
         match (case.fatal(), self.time_left_ns(case)) {
             (Some(_), _) => format!("It grew by {rate}."),
-            (None, Some(left)) => format!("It grows by {rate}, which would fill the GPU in about {}.", units::duration(left)),
-            (None, None) => format!("It grows by {rate}. The GPU's free memory is unknown, and so is the time left."),
+            (None, Some(left)) => format!(
+                "It grows by {rate}, which would fill the GPU in about {}.",
+                units::duration(left)
+            ),
+            (None, None) => format!(
+                "It grows by {rate}. The GPU's free memory is unknown, and so is the time left."
+            ),
         }
     }
 }
@@ -113,7 +149,8 @@ fn is_steady(case: &Case, blocks: &[(u64, u64)]) -> bool {
     }
     let silence = (now - case.progress(blocks[blocks.len() - 1].0)) / (now - first);
     let per_block = 1.0 / distinct_moments(blocks) as f64;
-    counts.iter().all(|&count| count * STRETCHES * 5 >= blocks.len() * 2) && silence <= (3.0 * per_block).max(0.03)
+    counts.iter().all(|&count| count * STRETCHES * 5 >= blocks.len() * 2)
+        && silence <= (3.0 * per_block).max(0.03)
 }
 
 /// Allocations made in one burst count once.
@@ -130,12 +167,17 @@ fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool
     if now - case.progress(blocks[0].0) < 0.6 * (now - case.progress(site.first_ns)) {
         return false;
     }
-    let outermost_first = |stack| -> Vec<Frame> { case.timeline.frames(stack).into_iter().rev().collect() };
+    let outermost_first =
+        |stack| -> Vec<Frame> { case.timeline.frames(stack).into_iter().rev().collect() };
     let frames = outermost_first(stack);
     // Only a call that the user's loop could be around counts: the outermost one of the list.
-    let Some(entry) = frames.iter().position(|frame| ONE_SHOT.contains(&frame.function)) else { return true };
+    let Some(entry) = frames.iter().position(|frame| ONE_SHOT.contains(&frame.function)) else {
+        return true;
+    };
     let (mut earlier_calls, middle_ns) = (None, blocks[blocks.len() / 2].0);
-    for (&other, record) in case.allocator.sites.iter().filter(|(other, _)| ![stack, StackId::NONE].contains(other)) {
+    for (&other, record) in
+        case.allocator.sites.iter().filter(|(other, _)| ![stack, StackId::NONE].contains(other))
+    {
         if !outermost_first(other).starts_with(&frames[..entry]) {
             // The program was outside the call while the pile grew.
             if record.first_ns < middle_ns && record.last_ns > middle_ns {
@@ -154,7 +196,8 @@ fn floor_rise(case: &Case, first_ns: u64) -> u64 {
     let (first, now) = (case.progress(first_ns), case.progress(case.latest.at.time_ns));
     let floor = |from: f64, to: f64| {
         let within = case.allocator.series.iter().filter(|sample| {
-            sample.start <= case.latest.at && (from..=to).contains(&((case.progress(sample.end_ns) - first) / (now - first)))
+            sample.start <= case.latest.at
+                && (from..=to).contains(&((case.progress(sample.end_ns) - first) / (now - first)))
         });
         within.filter(|sample| sample.allocations > 0).map(|sample| sample.min_allocated).min()
     };

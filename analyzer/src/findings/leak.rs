@@ -11,19 +11,30 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     // In a PyTorch job, growing CUDA allocations are `outside_allocator`.
     let (growth, noun, in_use) = match (case.allocator.has_tensors, case.allocator.own_calls) {
         (true, _) => (Growth::of_tensors(case), "tensor", case.latest.counters.allocated),
-        (false, 0) => (Growth::of_calls(case), "CUDA allocation", case.allocator.peak_direct.direct),
+        (false, 0) => {
+            (Growth::of_calls(case), "CUDA allocation", case.allocator.peak_direct.direct)
+        }
         (false, _) => return None,
     };
-    let collected = |stack| case.allocator.sites.get(&stack).is_some_and(|site| site.collected.count > 1);
+    let collected =
+        |stack| case.allocator.sites.get(&stack).is_some_and(|site| site.collected.count > 1);
     if growth.bytes < MIB || growth.shares.iter().all(|share| collected(share.stack)) {
         return None;
     }
-    let title = format!("{} piled up in {} that are never freed", bytes(growth.bytes), counted(growth.blocks, noun));
-    let mut finding = Finding::new(Kind::Leak, severity(case, &growth, in_use)?, growth.bytes, title);
+    let title = format!(
+        "{} piled up in {} that are never freed",
+        bytes(growth.bytes),
+        counted(growth.blocks, noun)
+    );
+    let mut finding =
+        Finding::new(Kind::Leak, severity(case, &growth, in_use)?, growth.bytes, title);
     finding.culprits = rank(case.timeline, "kept", growth.shares.iter().copied());
     finding.since_ns = Some(growth.first_ns);
     let line = first_location(&finding.culprits);
-    finding.root = format!("What {line} allocates has stayed alive{}, step after step.", case.since(finding.since_ns));
+    finding.root = format!(
+        "What {line} allocates has stayed alive{}, step after step.",
+        case.since(finding.since_ns)
+    );
     finding.effect = format!(
         "It came to {} of the memory in use. {} {}",
         percent(growth.bytes, in_use),
@@ -42,10 +53,13 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
 /// A small leak matters only where the capture is long enough to trust its rate.
 pub(super) fn severity(case: &Case, growth: &Growth, in_use: u64) -> Option<Severity> {
     if case.fatal().is_some() {
-        return case.blame(growth.bytes).max(case.is_material(growth.bytes).then_some(Severity::Medium));
+        return case
+            .blame(growth.bytes)
+            .max(case.is_material(growth.bytes).then_some(Severity::Medium));
     }
     let watched_ns = case.latest.at.time_ns.saturating_sub(growth.first_ns);
-    let imminent = watched_ns >= 60 * SECOND && growth.time_left_ns(case).is_some_and(|left| left < 86_400 * SECOND);
+    let imminent = watched_ns >= 60 * SECOND
+        && growth.time_left_ns(case).is_some_and(|left| left < 86_400 * SECOND);
     let large = growth.bytes >= 16 * MIB && ratio(growth.bytes, in_use) >= 0.05;
     Some(if large || imminent { Severity::Medium } else { Severity::Low })
 }

@@ -19,9 +19,10 @@ mod sawtooth;
 mod stream_pools;
 
 pub(crate) use case::Case;
-pub(crate) use culprits::{Culprit, Place, by_line};
-pub(crate) use fixes::{Fix, test_fixes};
+pub(crate) use culprits::{Culprit, Share, by_line};
+pub(crate) use fixes::{Fix, leave_untested, test_fixes};
 pub(crate) use fragmentation::onset_ns;
+pub(crate) use host_contention::killed;
 
 use serde::Serialize;
 
@@ -141,10 +142,12 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
     // Plain shortage is what remains when nothing else explains the trouble.
     findings.extend(capacity::detect(case, &findings));
     // These two refuse a request that the GPU could have served, so the rest only follows from them.
-    let refuses = |finding: &Finding| matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver);
+    let refuses =
+        |finding: &Finding| matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver);
     findings.sort_by_key(|f| std::cmp::Reverse((f.severity, refuses(f), f.bytes)));
 
-    let summaries: Vec<_> = findings.iter().map(|f| (f.kind, f.severity, f.title.clone())).collect();
+    let summaries: Vec<_> =
+        findings.iter().map(|f| (f.kind, f.severity, f.title.clone())).collect();
     if let Some(first) = findings.first_mut() {
         let others = summaries[1..].iter().filter(|(_, severity, _)| *severity > Severity::Low);
         first.compounding = others.map(|(_, _, title)| format!("{title}.")).collect();
@@ -154,6 +157,3 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
     }
     findings
 }
-
-/// Host trouble in a process that used no GPU memory, such as a DataLoader worker.
-pub(crate) use host_contention::killed;

@@ -10,15 +10,18 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     let ledger = case.ledger();
     let (others, total) = (ledger.others?, ledger.total?);
     let severity = case.blame(others).or((ratio(others, total) >= 0.25).then_some(Severity::Low))?;
-    let title = format!("Other processes held {}, {} of the GPU", bytes(others), percent(others, total));
+    let title =
+        format!("Other processes held {}, {} of the GPU", bytes(others), percent(others, total));
     let mut finding = Finding::new(Kind::OtherProcesses, severity, others, title);
 
     let is_child = |user: &GpuUser| {
         let mut processes = case.timeline.processes.iter();
-        user.matched && processes.any(|p| (p.info.pid, p.info.parent) == (user.pid, case.allocator.pid))
+        user.matched
+            && processes.any(|p| (p.info.pid, p.info.parent) == (user.pid, case.allocator.pid))
     };
     let describe = |user: &GpuUser| {
-        let name = user.name.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("process");
+        let name =
+            user.name.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("process");
         let child = if is_child(user) { ", started by this job" } else { "" };
         format!("{name} (pid {}{child}) held {}", user.pid, bytes(user.bytes))
     };
@@ -26,10 +29,19 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     if ledger.neighbours.len() > holders.len() {
         holders.push(format!("{} more held the rest", ledger.neighbours.len() - holders.len()));
     }
-    let arrived = case.allocator.series.iter().find(|sample| sample.others.is_some_and(|held| held >= others / 2));
+    let arrived = case
+        .allocator
+        .series
+        .iter()
+        .find(|sample| sample.others.is_some_and(|held| held >= others / 2));
     finding.since_ns = arrived.map(|sample| sample.start.time_ns);
-    finding.root = format!("The GPU has been shared{}: {}.", case.since(finding.since_ns), holders.join("; "));
-    finding.effect = format!("{} PyTorch had reserved {} in this process.", case.consequence(), bytes(ledger.reserved()));
+    finding.root =
+        format!("The GPU has been shared{}: {}.", case.since(finding.since_ns), holders.join("; "));
+    finding.effect = format!(
+        "{} PyTorch had reserved {} in this process.",
+        case.consequence(),
+        bytes(ledger.reserved())
+    );
     if ledger.neighbours.iter().filter(|user| is_child(user)).count() > 1 {
         let advice = "Keep CUDA out of worker processes, or use fewer: each one that touches the GPU gets a context and a cache of its own.";
         finding.fixes.push(Fix::advice(advice));

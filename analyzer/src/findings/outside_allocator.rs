@@ -41,7 +41,8 @@ fn recorded(case: &Case) -> Option<Finding> {
     finding.effect = case.consequence();
     if growing {
         let never_freed = counted(growth.blocks, "allocation");
-        finding.effect += &format!(" {never_freed} piled up without a free. {}", growth.outlook(case));
+        finding.effect +=
+            &format!(" {never_freed} piled up without a free. {}", growth.outlook(case));
         let leaking = first_location(&rank(case.timeline, "held", growth.shares.iter().copied()));
         finding.fixes.push(Fix::advice(format!("Free what {leaking} allocates.")));
     }
@@ -60,19 +61,28 @@ fn unseen(case: &Case) -> Option<Finding> {
     let (amount, whose, evidence) = match (ledger.total, ledger.outside) {
         (Some(total), outside) => {
             let amount = outside.map_or(ledger.unattributed, |outside| outside - ledger.direct);
-            let whose = if outside.is_some() { "by this process" } else { "by another library or process" };
-            let evidence = format!("That is {} of the GPU, and no recorded call allocated it.", percent(amount, total));
+            let whose =
+                if outside.is_some() { "by this process" } else { "by another library or process" };
+            let evidence = format!(
+                "That is {} of the GPU, and no recorded call allocated it.",
+                percent(amount, total)
+            );
             (Some(amount).filter(|&amount| amount > 2 * CONTEXT)?, whose, evidence)
         }
         (None, _) if earlier_peak.at < crisis.moment.at => {
             let peak = earlier_peak.counters.reserved;
-            let evidence = format!("PyTorch had reserved {} earlier, and could now get only {}.", bytes(peak), bytes(room));
+            let evidence = format!(
+                "PyTorch had reserved {} earlier, and could now get only {}.",
+                bytes(peak),
+                bytes(room)
+            );
             (peak.checked_sub(room)?, "by another library or process", evidence)
         }
         (None, _) => return None,
     };
     let at_least = if ledger.total.is_none() { "At least " } else { "" };
-    let title = format!("{at_least}{} was held outside PyTorch's allocator, {whose}", bytes(amount));
+    let title =
+        format!("{at_least}{} was held outside PyTorch's allocator, {whose}", bytes(amount));
     let mut finding = Finding::new(Kind::OutsideAllocator, case.blame(amount)?, amount, title);
     finding.root = format!("{evidence} The capture does not show who holds it.");
     finding.effect = case.consequence();

@@ -2,13 +2,15 @@
 
 use super::case::Case;
 use super::culprits::{first_location, rank};
-use super::fixes::{Fix, Trial};
+use super::fixes::Fix;
 use super::{Finding, Kind, Severity};
 use crate::timeline::State;
 use crate::units::{bytes, counted, percent, ratio};
+use crate::whatif::Change;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
-    let at_failure = case.fatal().and_then(|crisis| Some((case.blame(crisis.ledger.pending)?, &crisis.moment)));
+    let at_failure =
+        case.fatal().and_then(|crisis| Some((case.blame(crisis.ledger.pending)?, &crisis.moment)));
     let (severity, moment) = at_failure.unwrap_or_else(|| {
         let pending = case.most_pending.counters.pending;
         let pressed = case.crisis.is_some() && ratio(pending, case.scale()) >= 0.25;
@@ -35,11 +37,13 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         case.consequence()
     );
     finding.fixes = vec![
-        Fix::trial(
+        Fix::change(
             "Drop record_stream, and make the allocating stream wait for the other one (wait_stream) before the tensor is freed.",
-            Trial::NoDeferral,
+            Change::NoDeferral,
         ),
-        Fix::advice("Or synchronise with the other stream every few steps, so that the host cannot run far ahead."),
+        Fix::advice(
+            "Or synchronise with the other stream every few steps, so that the host cannot run far ahead.",
+        ),
     ];
     Some(finding)
 }

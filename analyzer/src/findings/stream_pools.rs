@@ -2,11 +2,12 @@
 
 use super::case::Case;
 use super::culprits::first_location;
-use super::fixes::{Fix, Trial};
+use super::fixes::Fix;
 use super::fragmentation::{creators, pinning, stranded};
 use super::{Finding, Kind};
 use crate::timeline::SegmentView;
 use crate::units::{bytes, counted};
+use crate::whatif::Change;
 use std::collections::BTreeSet;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
@@ -15,7 +16,8 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     let (own, foreign): (Vec<&SegmentView>, Vec<_>) = (crisis.moment.segments.iter())
         .filter(|view| view.segment.pool == request.pool && stranded(crisis, view) > 0)
         .partition(|view| view.segment.stream == request.stream);
-    let total = |views: &[&SegmentView]| views.iter().map(|view| stranded(crisis, view)).sum::<u64>();
+    let total =
+        |views: &[&SegmentView]| views.iter().map(|view| stranded(crisis, view)).sum::<u64>();
     let idle = Some(total(&foreign)).filter(|&idle| idle > total(&own))?;
     let streams = foreign.iter().map(|view| view.segment.stream).collect::<BTreeSet<_>>().len();
     let streams = counted(streams as u64, "other stream");
@@ -29,16 +31,20 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         std::mem::swap(&mut finding.culprits, &mut finding.related);
         format!("Most of it was reserved by {}.", first_location(&finding.culprits))
     } else {
-        format!("Tensors from {} keep it from going back to the driver.", first_location(&finding.culprits))
+        format!(
+            "Tensors from {} keep it from going back to the driver.",
+            first_location(&finding.culprits)
+        )
     };
     finding.root = format!(
         "A cached block serves only the stream that it was made on, and {streams} built up a cache{}. {kept}",
         case.since(finding.since_ns)
     );
-    finding.effect = format!("{} The asking stream had {} idle.", case.consequence(), bytes(total(&own)));
+    finding.effect =
+        format!("{} The asking stream had {} idle.", case.consequence(), bytes(total(&own)));
     finding.fixes = vec![
-        Fix::trial("", Trial::Settings),
-        Fix::trial("Reuse one stream instead of making new ones.", Trial::OneStream),
+        Fix::settings(),
+        Fix::change("Reuse one stream instead of making new ones.", Change::OneStream),
     ];
     Some(finding)
 }

@@ -38,7 +38,10 @@ pub(crate) fn blamed(frames: &[Frame]) -> Option<usize> {
 /// The blamed frame and its callers in the user's code: what identifies a call site to its author.
 pub(crate) fn own_lines(frames: Vec<Frame>) -> Vec<Frame> {
     let from_blamed = frames[blamed(&frames).unwrap_or(0)..].iter().enumerate();
-    from_blamed.filter(|(i, frame)| *i == 0 || !is_library(frame.file)).map(|(_, frame)| *frame).collect()
+    from_blamed
+        .filter(|(i, frame)| *i == 0 || !is_library(frame.file))
+        .map(|(_, frame)| *frame)
+        .collect()
 }
 
 #[cfg(test)]

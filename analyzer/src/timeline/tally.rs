@@ -268,7 +268,8 @@ impl Tally {
             mark: *mark,
             event: *event,
             progress: self.history.progress(),
-            survived: false, retried_in_place: false,
+            survived: false,
+            retried_in_place: false,
             samples,
         }
     }
@@ -329,7 +330,7 @@ impl Tally {
         } else {
             let Release { before, bytes, by_empty_cache, .. } = release;
             let (first_ns, last_ns) = (before.at.time_ns, before.at.time_ns);
-let releases = Releases { count: 1, bytes, first_ns, last_ns, by_empty_cache };
+            let releases = Releases { count: 1, bytes, first_ns, last_ns, by_empty_cache };
             self.history.releases.entry(release.stack).or_default().add(&releases);
         }
     }

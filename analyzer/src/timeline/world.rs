@@ -224,7 +224,8 @@ impl World {
 impl ProcessState {
     fn configure(&mut self, time_ns: u64, text: &str) {
         let before = self.settings.clone();
-self.settings.apply_recorded(text, Version::parse(&self.info.torch).unwrap_or(Version::NEWEST));
+        self.settings
+            .apply_recorded(text, Version::parse(&self.info.torch).unwrap_or(Version::NEWEST));
         if self.settings_texts.len() == MAX_SETTINGS {
             self.settings_texts.remove(MAX_SETTINGS / 2);
             self.earlier_settings.pop();

@@ -1,0 +1,208 @@
+//! One allocator's figures.
+
+use super::Who;
+use crate::findings::{Case, Culprit, Share, by_line, onset_ns};
+use crate::timeline::{Allocator, Ledger, Moment, Timeline};
+use ingcap::Missing;
+use serde::Serialize;
+
+/// The points in `Fragmentation::over_time`.
+const POINTS: usize = 48;
+/// The call sites in `live_sites`.
+const SITES: usize = 20;
+
+/// Tensor figures are `None` where the allocator's own events were not recorded.
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct AllocatorReport {
+    #[serde(flatten)]
+    pub who: Who,
+    pub process: String,
+    pub container: Option<String>,
+    pub gpu: Option<String>,
+    pub allocations: u64,
+    pub peak_allocated_bytes: Option<u64>,
+    pub peak_reserved_bytes: u64,
+    pub ooms: u64,
+    pub retries: u64,
+    /// Whether times are real, and not just an order.
+    pub timed: bool,
+    pub focus: Focus,
+    /// The request that the job did not get past.
+    pub failed_request: Option<Request>,
+    pub ledger: LedgerReport,
+    pub fragmentation: Option<Fragmentation>,
+    /// What was live when the ledger was taken.
+    pub live_sites: Vec<Culprit>,
+    #[serde(skip)]
+    pub failed_unix_ns: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Focus {
+    pub at: &'static str,
+    pub time_ns: u64,
+    pub allocated_bytes: Option<u64>,
+    pub reserved_bytes: u64,
+    pub inactive_split_bytes: Option<u64>,
+    pub largest_free_block_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Request {
+    /// `oom`, or the CUDA call that failed.
+    pub op: &'static str,
+    #[serde(flatten)]
+    pub site: Culprit,
+    /// The largest free block in the request's stream, pool and size class.
+    pub largest_usable_block_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct LedgerReport {
+    /// `oom` or `peak`.
+    pub at: &'static str,
+    pub time_ns: u64,
+    pub total_bytes: Option<u64>,
+    pub largest_free_block_bytes: Option<u64>,
+    /// Where the total is known, the known rows add up to it.
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Row {
+    pub name: &'static str,
+    pub label: &'static str,
+    pub bytes: Option<u64>,
+}
+
+/// Idle but pinned cache as a share of reserved memory.
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Fragmentation {
+    /// When the ledger was taken.
+    pub share: f64,
+    pub onset_ns: Option<u64>,
+    /// Times, and the share then, up to the focus.
+    pub over_time: Vec<(u64, f64)>,
+}
+
+impl AllocatorReport {
+    pub fn new(case: &Case, who: Who) -> Self {
+        let Case { timeline, allocator, process, .. } = *case;
+        let (fatal, crux, focus) = (allocator.fatal(), allocator.crux(), allocator.focus());
+        let tensors = |bytes: u64| allocator.has_tensors.then_some(bytes);
+        let laid_out =
+            |moment: &Moment, bytes: u64| tensors(bytes).filter(|_| !moment.counters.partial);
+        let largest = |moment: &Moment| laid_out(moment, moment.largest_hole(|_| true));
+        let started = timeline.capture.as_ref().map_or(0, |capture| capture.started_unix_ns);
+        Self {
+            who,
+            process: process.info.name.clone(),
+            container: Some(process.info.container.clone()).filter(|name| !name.is_empty()),
+            gpu: allocator.gpu.as_ref().map(|gpu| gpu.name.clone()),
+            allocations: allocator.allocations,
+            peak_allocated_bytes: tensors(allocator.peak_allocated.counters.allocated),
+            peak_reserved_bytes: allocator.peak_reserved.counters.reserved,
+            ooms: allocator.ooms.count,
+            retries: allocator.retries.count,
+            timed: !timeline.lacks(allocator, Missing::Times)
+                && !timeline.lacks(allocator, Missing::Trace),
+            focus: Focus {
+                at: if fatal.is_some() { "oom" } else { "end" },
+                time_ns: focus.at.time_ns,
+                allocated_bytes: tensors(focus.counters.allocated),
+                reserved_bytes: focus.counters.reserved,
+                inactive_split_bytes: laid_out(&case.focus, focus.counters.inactive_split),
+                largest_free_block_bytes: largest(&case.focus),
+            },
+            failed_request: fatal.map(|failure| Request {
+                op: failure.event.op.name(),
+                site: Culprit::new(timeline, "asked for", Share::from(&failure.event)),
+                largest_usable_block_bytes: laid_out(
+                    &case.crux,
+                    case.crux.largest_usable(&failure.event),
+                )
+                .filter(|_| !failure.event.op.is_call()),
+            }),
+            ledger: {
+                let ledger = allocator.ledger(crux);
+                LedgerReport {
+                    at: if fatal.is_some() { "oom" } else { "peak" },
+                    time_ns: crux.at.time_ns,
+                    total_bytes: ledger.total,
+                    largest_free_block_bytes: largest(&case.crux),
+                    rows: rows(&ledger, allocator.has_tensors || allocator.own_calls == 0),
+                }
+            },
+            fragmentation: laid_out(&case.crux, 0).map(|_| Fragmentation {
+                share: round(crux.counters.fragmentation()),
+                onset_ns: onset_ns(allocator, crux),
+                over_time: over_time(allocator),
+            }),
+            live_sites: live_sites(timeline, &case.crux, SITES),
+            failed_unix_ns: fatal.map(|failure| started.saturating_add(failure.mark.at.time_ns)),
+        }
+    }
+
+    pub fn row(&self, name: &str) -> Option<u64> {
+        self.ledger.rows.iter().find(|row| row.name == name)?.bytes
+    }
+}
+
+fn live_sites(timeline: &Timeline, moment: &Moment, most: usize) -> Vec<Culprit> {
+    by_line(
+        timeline,
+        "live",
+        moment.live().map(Share::from).chain(moment.direct.iter().map(Share::from)),
+        most,
+    )
+}
+
+/// The ledger's rows in order. Two more appear only where the capture cannot split an amount.
+pub(crate) fn rows(ledger: &Ledger, tensors_known: bool) -> Vec<Row> {
+    let row = |name, label, bytes| Row { name, label, bytes };
+    let inside = |bytes: u64| tensors_known.then_some(bytes);
+    let mut rows = vec![
+        row("live", "Live tensors", inside(ledger.live)),
+        row("rounding", "Rounding", inside(ledger.rounding)),
+        row("pending", "Pending frees", inside(ledger.pending)),
+        row("pinned", "Idle but pinned cache", inside(ledger.pinned)),
+        row("releasable", "Releasable cache", inside(ledger.releasable)),
+    ];
+    if ledger.unknown > 0 {
+        rows.push(row("unknown", "Reserved, layout unknown", Some(ledger.unknown)));
+    }
+    rows.push(row(
+        "outside",
+        "Outside PyTorch",
+        ledger.outside.or((ledger.direct > 0).then_some(ledger.direct)),
+    ));
+    rows.push(row("others", "Other processes", ledger.others));
+    if ledger.unattributed > 0 {
+        let label =
+            if ledger.free.is_some() { "Outside, owner unknown" } else { "Free or held elsewhere" };
+        rows.push(row("unattributed", label, Some(ledger.unattributed)));
+    }
+    rows.push(row("free", "Free", ledger.free));
+    rows
+}
+
+fn over_time(allocator: &Allocator) -> Vec<(u64, f64)> {
+    let until = allocator
+        .fatal()
+        .map(|failure| failure.mark)
+        .or(allocator.last_allocation)
+        .unwrap_or(allocator.end);
+    let samples =
+        &allocator.series[..allocator.series.partition_point(|sample| sample.start <= until.at)];
+    let stretches = samples.chunks(samples.len().div_ceil(POINTS).max(1));
+    let mut points: Vec<_> = stretches
+        .filter_map(|stretch| stretch.iter().max_by_key(|sample| sample.peak.active()))
+        .map(|sample| (sample.start.time_ns, round(sample.peak.fragmentation())))
+        .collect();
+    points.push((until.at.time_ns, round(until.counters.fragmentation())));
+    points
+}
+
+fn round(share: f64) -> f64 {
+    (share * 1e4).round() / 1e4
+}

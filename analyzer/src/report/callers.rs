@@ -1,0 +1,156 @@
+//! The call sites that allocate most.
+
+use super::{Analysis, SCHEMA_VERSION};
+use crate::findings::{Culprit, Share};
+use crate::timeline::{Timeline, sites};
+use ingcap::{Effect, Frame, Op, StackId, StringId};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, clap::ValueEnum, serde::Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Order {
+    /// Number of allocations or calls
+    Calls,
+    /// Time inside CUDA calls
+    Time,
+    /// Bytes allocated over the whole window
+    Bytes,
+    /// Bytes live at the peak
+    #[default]
+    #[value(alias = "live")]
+    Peak,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Callers {
+    pub schema_version: u32,
+    pub by: Order,
+    pub tensors: Vec<Caller>,
+    pub cuda_calls: Vec<Caller>,
+}
+
+/// One line of the user's code, added up over all processes and devices.
+#[derive(Debug, Serialize)]
+pub(crate) struct Caller {
+    pub op: &'static str,
+    pub calls: u64,
+    /// Unknown for tensors.
+    pub time_ns: Option<u64>,
+    pub live_at_peak_bytes: u64,
+    /// A driver allocation made without the CUDA runtime.
+    pub bypasses_runtime: bool,
+    pub caused_by_empty_cache: bool,
+    /// Its `bytes` are those allocated over the whole window.
+    #[serde(flatten)]
+    pub site: Culprit,
+}
+
+/// The call, the user's lines, the library, and whether `empty_cache()` caused it.
+type Key<'a> = (Op, Vec<Frame<'a>>, &'a str, bool);
+
+struct Table<'a>(BTreeMap<Key<'a>, Caller>);
+
+impl<'a> Table<'a> {
+    fn row(
+        &mut self,
+        timeline: &'a Timeline,
+        op: Op,
+        stack: StackId,
+        library: StringId,
+        emptying: bool,
+    ) -> &mut Caller {
+        let key = (
+            op,
+            sites::own_lines(timeline.frames(stack)),
+            timeline.symbols.string(library),
+            emptying,
+        );
+        self.0.entry(key).or_insert_with(|| Caller {
+            op: op.name(),
+            calls: 0,
+            time_ns: op.is_call().then_some(0),
+            live_at_peak_bytes: 0,
+            bypasses_runtime: op.is_driver_call()
+                && op.effect() == Effect::Allocates
+                && op != Op::CuMemCreate,
+            caused_by_empty_cache: emptying,
+            site: Culprit::new(timeline, "allocated", Share { stack, library, bytes: 0, count: 0 }),
+        })
+    }
+}
+
+impl Caller {
+    fn add(&mut self, calls: u64, bytes: u64, time_ns: u64) {
+        self.calls += calls;
+        self.site.count = self.calls;
+        self.site.bytes = self.site.bytes.saturating_add(bytes);
+        self.time_ns = self.time_ns.map(|total| total.saturating_add(time_ns));
+    }
+}
+
+pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
+    let mut table = Table(BTreeMap::new());
+    for (recording, timeline) in &analysis.parts {
+        let peak = |a: &crate::timeline::Allocator| {
+            if a.has_tensors { a.peak_allocated.at } else { a.crux().at }
+        };
+        let peaks: Vec<_> =
+            timeline.allocators.iter().map(|allocator| (allocator, peak(allocator))).collect();
+        let live = timeline.map_moments(recording, &peaks, |moment| {
+            let mut live: BTreeMap<_, u64> = BTreeMap::new();
+            let tensors = moment
+                .live()
+                .map(|block| ((Op::Alloc, block.tensor.stack, StringId::NONE), block.size));
+            for (key, size) in tensors.chain(
+                moment.direct.iter().map(|call| ((call.op, call.stack, call.library), call.size)),
+            ) {
+                let total = live.entry(key).or_default();
+                *total = total.saturating_add(size);
+            }
+            live
+        });
+        for ((op, stack, library), bytes) in live.into_iter().flatten() {
+            let row = table.row(timeline, op, stack, library, false);
+            row.live_at_peak_bytes = row.live_at_peak_bytes.saturating_add(bytes);
+        }
+        let tensors: BTreeMap<_, _> = (timeline.allocators.iter().enumerate())
+            .flat_map(|(index, allocator)| {
+                allocator.sites.iter().map(move |(stack, site)| ((*stack, index), site))
+            })
+            .collect();
+        for ((stack, _), site) in tensors.into_iter().filter(|(_, site)| site.calls > 0) {
+            table
+                .row(timeline, Op::Alloc, stack, StringId::NONE, false)
+                .add(site.calls, site.bytes, 0);
+        }
+        for ((_, op), stats) in timeline.processes.iter().flat_map(|process| &process.calls) {
+            for (site, load) in
+                stats.sites.iter().filter(|(site, _)| !site.nested).collect::<BTreeMap<_, _>>()
+            {
+                table.row(timeline, *op, site.stack, site.library, site.in_empty_cache).add(
+                    load.calls,
+                    load.bytes,
+                    load.total_ns,
+                );
+            }
+        }
+    }
+    let mut rows: Vec<Caller> = table.0.into_values().collect();
+    rows.sort_by_key(|row| {
+        let measure = match by {
+            Order::Calls => row.calls,
+            Order::Time => row.time_ns.unwrap_or(0),
+            Order::Bytes => row.site.bytes,
+            Order::Peak => row.live_at_peak_bytes,
+        };
+        std::cmp::Reverse((measure, row.site.bytes, row.calls))
+    });
+    let (mut cuda_calls, mut tensors): (Vec<_>, Vec<_>) =
+        rows.into_iter().partition(|row| row.time_ns.is_some());
+    tensors.truncate(top);
+    cuda_calls.truncate(top);
+    Callers { schema_version: SCHEMA_VERSION, by, tensors, cuda_calls }
+}

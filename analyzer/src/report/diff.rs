@@ -1,0 +1,168 @@
+//! Two runs of one job, side by side.
+
+use super::SCHEMA_VERSION;
+use super::allocator::AllocatorReport;
+use super::explain::{Report, Status};
+use crate::findings::{Culprit, Kind, Severity};
+use crate::units::count;
+use anyhow::{Context, Result};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Diff {
+    pub schema_version: u32,
+    pub verdict: String,
+    pub before: Side,
+    pub after: Side,
+    /// Kinds above `low`.
+    pub resolved: Vec<Kind>,
+    pub remaining: Vec<Kind>,
+    pub new: Vec<Kind>,
+    pub ledger: Vec<Change>,
+    /// Live bytes by call site, largest change first.
+    pub sites: Vec<Change>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Side {
+    pub label: String,
+    pub status: Status,
+    /// When the ledger was taken: `oom` or `peak`.
+    pub at: &'static str,
+    pub allocations: u64,
+    pub peak_allocated_bytes: Option<u64>,
+    pub peak_reserved_bytes: u64,
+    pub ooms: u64,
+    pub retries: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Change {
+    pub what: String,
+    pub before_bytes: Option<u64>,
+    pub after_bytes: Option<u64>,
+}
+
+/// Compares the allocator that each report is about. A rank that failed is held against itself.
+pub(crate) fn diff(before: &Report, after: &Report) -> Result<Diff> {
+    let old = &before.allocators
+        [before.subject.context("the first capture shows no use of GPU memory")?];
+    let subject = &after.allocators
+        [after.subject.context("the second capture shows no use of GPU memory")?];
+    let same_rank = |other: &&AllocatorReport| {
+        old.who.rank.is_some()
+            && (other.who.rank, other.who.device) == (old.who.rank, old.who.device)
+    };
+    let new = after
+        .allocators
+        .iter()
+        .find(same_rank)
+        .filter(|_| subject.failed_request.is_none())
+        .unwrap_or(subject);
+
+    let (had, has) = (kinds(before), kinds(after));
+    let verdict = match (before.verdict.status == Status::Oom, after.verdict.status == Status::Oom)
+    {
+        (true, false) if new.allocations < old.allocations => format!(
+            "The second run had no OOM, but it stopped sooner: {} allocations, where the first failed after {}.",
+            count(new.allocations),
+            count(old.allocations)
+        ),
+        (true, false) if has.iter().any(|kind| had.contains(kind)) => {
+            "The second run had no OOM, but a cause remains.".into()
+        }
+        (true, false) => {
+            "The OOM is gone: the second run got past the point where the first one failed.".into()
+        }
+        (true, true) => format!(
+            "Both runs ran out of memory, after {} and {} allocations.",
+            count(old.allocations),
+            count(new.allocations)
+        ),
+        (false, true) => "The second run ran out of memory, and the first did not.".into(),
+        (false, false) => "Neither run ran out of memory.".to_owned(),
+    };
+
+    let mut ledger: Vec<Change> = Vec::new();
+    for row in old.ledger.rows.iter().chain(&new.ledger.rows) {
+        if !ledger.iter().any(|change| change.what == row.label) {
+            let of = |side: &AllocatorReport| {
+                side.ledger.rows.iter().find(|r| r.label == row.label).map_or(Some(0), |r| r.bytes)
+            };
+            ledger.push(Change {
+                what: row.label.into(),
+                before_bytes: of(old),
+                after_bytes: of(new),
+            });
+        }
+    }
+    Ok(Diff {
+        schema_version: SCHEMA_VERSION,
+        verdict,
+        before: side(before, old),
+        after: side(after, new),
+        resolved: had.iter().copied().filter(|kind| !has.contains(kind)).collect(),
+        remaining: had.iter().copied().filter(|kind| has.contains(kind)).collect(),
+        new: has.iter().copied().filter(|kind| !had.contains(kind)).collect(),
+        ledger,
+        sites: sites(&old.live_sites, &new.live_sites),
+    })
+}
+
+fn kinds(report: &Report) -> Vec<Kind> {
+    let serious = report
+        .findings
+        .iter()
+        .map(|reported| &reported.finding)
+        .filter(|finding| finding.severity > Severity::Low);
+    serious
+        .map(|finding| finding.kind)
+        .collect::<std::collections::BTreeSet<_>>()
+        .into_iter()
+        .collect()
+}
+
+fn side(report: &Report, allocator: &AllocatorReport) -> Side {
+    Side {
+        label: allocator.who.label.clone(),
+        status: report.verdict.status,
+        at: allocator.ledger.at,
+        allocations: allocator.allocations,
+        peak_allocated_bytes: allocator.peak_allocated_bytes,
+        peak_reserved_bytes: allocator.peak_reserved_bytes,
+        ooms: allocator.ooms,
+        retries: allocator.retries,
+    }
+}
+
+/// A fix moves line numbers, so a site found in one run only is paired with the sole such site of
+/// the other run that lies in the same functions.
+fn sites(old: &[Culprit], new: &[Culprit]) -> Vec<Change> {
+    let mut groups: BTreeMap<Vec<&str>, BTreeMap<String, [u64; 2]>> = BTreeMap::new();
+    for (side, site) in old.iter().map(|site| (0, site)).chain(new.iter().map(|site| (1, site))) {
+        let functions = site.lines().take(2).map(|place| place.function.as_str()).collect();
+        let total =
+            &mut groups.entry(functions).or_default().entry(site.location()).or_default()[side];
+        *total = total.saturating_add(site.bytes);
+    }
+    let mut changes = Vec::new();
+    for mut group in groups.into_values() {
+        let only = |side: usize| -> Vec<String> {
+            group.iter().filter(|(_, b)| b[1 - side] == 0).map(|(what, _)| what.clone()).collect()
+        };
+        if let ([gone], [come]) = (&only(0)[..], &only(1)[..])
+            && let Some(([before, _], [_, after])) = group.remove(gone).zip(group.remove(come))
+        {
+            group.insert(format!("{gone}, now {come}"), [before, after]);
+        }
+        changes.extend(group.into_iter().filter(|(_, [before, after])| before != after));
+    }
+    changes.sort_by_key(|(_, [before, after])| std::cmp::Reverse(before.abs_diff(*after)));
+    let change = |(what, [before, after]): (String, [u64; 2])| Change {
+        what,
+        before_bytes: Some(before),
+        after_bytes: Some(after),
+    };
+    changes.into_iter().take(10).map(change).collect()
+}

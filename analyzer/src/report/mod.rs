@@ -1,0 +1,150 @@
+//! The values that commands print. Their fields are the JSON contract: add to them, never rename.
+
+pub(crate) mod allocator;
+pub(crate) mod callers;
+pub(crate) mod diff;
+pub(crate) mod explain;
+pub(crate) mod info;
+pub(crate) mod layout;
+pub(crate) mod processes;
+pub(crate) mod ranks;
+mod verdict;
+
+use crate::input::recording::Recording;
+use crate::timeline::{Allocator, Filter, Timeline};
+use crate::units::{counted, duration};
+use anyhow::{Context, Result, bail};
+use ingcap::Source;
+use rayon::prelude::*;
+use serde::Serialize;
+
+pub(crate) const SCHEMA_VERSION: u32 = 1;
+
+/// Recordings with their timelines: what every report is made from.
+pub(crate) struct Analysis<'a> {
+    pub parts: Vec<(&'a Recording, Timeline)>,
+}
+
+impl<'a> Analysis<'a> {
+    /// `progress` hears of each batch of events read, from any thread.
+    pub fn new(
+        recordings: &'a [Recording],
+        filter: &Filter,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Self> {
+        let build = |recording: &'a Recording| {
+            Ok((
+                recording,
+                Timeline::build(recording, filter, progress)
+                    .with_context(|| recording.name.clone())?,
+            ))
+        };
+        let analysis = Self { parts: recordings.par_iter().map(build).collect::<Result<_>>()? };
+        if analysis.allocators().next().is_none()
+            && (filter.pid.is_some() || filter.device.is_some())
+        {
+            let all = Self::new(
+                recordings,
+                &Filter { since_ns: filter.since_ns, ..Filter::default() },
+                &|_| {},
+            )?;
+            let present: Vec<_> = all
+                .allocators()
+                .take(16)
+                .map(|(_, a)| format!("--pid {} --device {}", a.pid, a.device))
+                .collect();
+            let present = if present.is_empty() {
+                "none that used GPU memory".into()
+            } else {
+                present.join(", ")
+            };
+            bail!("no process and device match the filter; the capture has {present}");
+        }
+        Ok(analysis)
+    }
+
+    pub fn timelines(&self) -> impl Iterator<Item = &Timeline> {
+        self.parts.iter().map(|(_, timeline)| timeline)
+    }
+
+    pub fn allocators(&self) -> impl Iterator<Item = (&Timeline, &Allocator)> {
+        self.timelines().flat_map(|timeline| {
+            timeline.allocators.iter().map(move |allocator| (timeline, allocator))
+        })
+    }
+
+    pub fn lost_events(&self) -> u64 {
+        self.timelines().map(|timeline| timeline.lost_events).fold(0, u64::saturating_add)
+    }
+
+    /// What was lost, as sentences. With any of these, a report is partial.
+    pub fn losses(&self) -> Vec<String> {
+        let mut losses = Vec::new();
+        for timeline in self.timelines() {
+            let name = &timeline.name;
+            for gap in timeline.gaps.iter().take(5) {
+                let (from, to) = (duration(gap.time_ns.start), duration(gap.time_ns.end));
+                losses.push(format!(
+                    "{name}: {} lost between {from} and {to} ({}).",
+                    counted(gap.events, "event"),
+                    gap.cause
+                ));
+            }
+            if timeline.gaps.len() > 5 {
+                losses.push(format!(
+                    "{name}: {} more like that.",
+                    counted(timeline.gaps.len() as u64 - 5, "gap")
+                ));
+            }
+            let in_gaps = timeline.gaps.iter().map(|gap| gap.events).fold(0, u64::saturating_add);
+            if timeline.lost_events > in_gaps {
+                let dropped = counted(timeline.lost_events - in_gaps, "event");
+                losses.push(format!(
+                    "{name}: the recorder dropped {dropped}, so totals after that may be off."
+                ));
+            } else if timeline.lost_earlier {
+                losses.push(format!(
+                    "{name}: events were lost before this window, so totals may be off."
+                ));
+            }
+            if timeline.capture.is_none() {
+                losses.push(format!("{name}: its opening checkpoint is lost, and with it what was live at the start."));
+            }
+        }
+        losses
+    }
+
+    pub fn who(&self, timeline: &Timeline, allocator: &Allocator) -> Who {
+        let info = &timeline.processes[allocator.process].info;
+        let host = timeline
+            .capture
+            .as_ref()
+            .map(|capture| capture.host.clone())
+            .filter(|host| !host.is_empty());
+        let mut label = match (info.rank(), timeline.source()) {
+            (Some(rank), _) => format!("rank {rank}, device {}", allocator.device),
+            (None, Source::Snapshot) => format!("device {}", allocator.device),
+            (None, _) => format!("pid {}, device {}", allocator.pid, allocator.device),
+        };
+        if self.parts.len() > 1 {
+            let first_host = self.parts[0].1.capture.as_ref().map(|capture| &capture.host);
+            let distinct =
+                self.timelines().any(|other| other.capture.as_ref().map(|c| &c.host) != first_host);
+            label += &match host.as_ref().filter(|_| distinct) {
+                Some(host) => format!(" on {host}"),
+                None => format!(" in {}", timeline.name.rsplit(['/', '\\']).next().unwrap_or("")),
+            };
+        }
+        Who { pid: allocator.pid, device: allocator.device, rank: info.rank(), host, label }
+    }
+}
+
+/// Names a process and a device.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub(crate) struct Who {
+    pub pid: u32,
+    pub device: u8,
+    pub rank: Option<u32>,
+    pub host: Option<String>,
+    pub label: String,
+}

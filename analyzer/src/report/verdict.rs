@@ -1,0 +1,134 @@
+//! The first words of a report.
+
+use super::Analysis;
+use super::allocator::AllocatorReport;
+use super::explain::Reported;
+use crate::findings::{Case, Kind, Severity};
+use crate::units::{bytes, counted, percent, ratio};
+use ingcap::Missing;
+use serde::Serialize;
+
+const ALL_CLEAR: &str = "All clear: no GPU memory trouble found.";
+const CLEAR_IN_PART: &str = "No GPU memory trouble found in what the capture shows.";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Status {
+    /// A request for GPU memory failed, and the job did not get past it.
+    Oom,
+    Warning,
+    /// Nothing above `low`.
+    Healthy,
+    /// The capture holds no GPU memory activity.
+    Empty,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Verdict {
+    pub status: Status,
+    /// What happened.
+    pub headline: String,
+    /// Why.
+    pub reason: String,
+}
+
+impl Verdict {
+    pub(super) fn doubt(&mut self) {
+        if self.headline == ALL_CLEAR {
+            self.headline = CLEAR_IN_PART.into();
+        }
+    }
+
+    pub(super) fn new(
+        analysis: &Analysis,
+        subject: Option<(&Case, &AllocatorReport)>,
+        findings: &[Reported],
+    ) -> Self {
+        let first = findings
+            .first()
+            .map(|reported| &reported.finding)
+            .filter(|f| f.severity > Severity::Low);
+        let reason = first.map(|finding| format!("{}.", finding.title));
+        let several = analysis.allocators().nth(1).is_some();
+        match (subject, first) {
+            (Some((_, report)), _) if report.failed_request.is_some() => {
+                let place = if several { format!(" in {}", report.who.label) } else { String::new() };
+                let headline = format!("Out of memory{place}: {}.", failure(report));
+                Self { status: Status::Oom, headline, reason: reason.unwrap_or_default() }
+            }
+            (_, Some(finding)) => {
+                let headline = match finding.kind {
+                    Kind::HostContention if finding.severity == Severity::High => "Out of host memory, not GPU memory.",
+                    Kind::HostContention | Kind::Churn => "The job did not die of GPU memory, but it is being slowed down.",
+                    _ => "The job did not die of GPU memory in this capture, but it is at risk.",
+                };
+                Self { status: Status::Warning, headline: headline.into(), reason: reason.unwrap_or_default() }
+            }
+            (Some((case, report)), None) => all_clear(analysis, case, report),
+            (None, None) => Self {
+                status: Status::Empty,
+                headline: "The capture shows no use of GPU memory.".into(),
+                reason: "No process allocated any while it was recorded. The job may have ended before it reached CUDA.".into(),
+            },
+        }
+    }
+}
+
+fn failure(report: &AllocatorReport) -> String {
+    let Some(request) = &report.failed_request else { return String::new() };
+    let what = if request.op == "oom" { "a request" } else { request.op };
+    let state = match (
+        report.row("live").filter(|_| report.peak_allocated_bytes.is_some()),
+        report.ledger.total_bytes,
+        report.row("free"),
+    ) {
+        (Some(live), Some(total), _) => {
+            let only = if ratio(live, total) < 0.8 { "only " } else { "" };
+            format!(
+                " with {only}{} of the {} GPU in live tensors",
+                percent(live, total),
+                bytes(total)
+            )
+        }
+        (Some(live), None, Some(free)) => {
+            format!(" with {} in live tensors and {} free", bytes(live), bytes(free))
+        }
+        (.., Some(free)) => format!(" with {} free", bytes(free)),
+        _ => String::new(),
+    };
+    format!("{what} for {} failed{state}", bytes(request.site.bytes))
+}
+
+fn all_clear(analysis: &Analysis, case: &Case, report: &AllocatorReport) -> Verdict {
+    let stateless = case.timeline.lacks(case.allocator, Missing::Trace);
+    let whole = analysis.losses().is_empty()
+        && case.allocator.has_tensors
+        && !report.ledger.rows.iter().any(|row| row.name == "unknown");
+    let headline = match (stateless, whole) {
+        (true, _) => "The snapshot shows one moment, and cannot tell whether a request failed.",
+        (false, true) => ALL_CLEAR,
+        (false, false) => CLEAR_IN_PART,
+    };
+    let of_total = report
+        .ledger
+        .total_bytes
+        .map_or(String::new(), |total| format!(", on a GPU of {}", bytes(total)));
+    let reserved = bytes(report.peak_reserved_bytes);
+    let mut reason = match report.peak_allocated_bytes {
+        Some(held) if stateless => format!("Tensors held {} of {reserved} reserved.", bytes(held)),
+        Some(peak) => format!(
+            "Over {}, tensors peaked at {} and reserved memory at {reserved}{of_total}.",
+            counted(report.allocations, "allocation"),
+            bytes(peak)
+        ),
+        None => {
+            let peak =
+                bytes(case.allocator.crux().counters.reserved + case.allocator.crux().direct);
+            format!("CUDA allocations peaked at {peak}{of_total}.")
+        }
+    };
+    if case.process.failed() {
+        reason += " The process did end with an error or a signal, for a reason that the capture does not show.";
+    }
+    Verdict { status: Status::Healthy, headline: headline.into(), reason }
+}
