@@ -1,12 +1,12 @@
 //! `simulate`: replays a capture under other allocator settings.
 
-use super::{Status, open, print};
+use super::{Status, open, print, warn};
 use crate::allocator::version::Version;
 use crate::render::{plain, simulate};
 use crate::timeline::{Filter, Timeline};
 use crate::units::{parse_bytes, parse_duration};
 use crate::whatif::{self, Change, Options};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish};
 use rayon::prelude::*;
 use std::path::PathBuf;
@@ -72,10 +72,12 @@ pub(super) fn run(args: Args) -> Result<Status> {
         "nothing to replay: no process{} used GPU memory",
         if filtered { " that --pid, --device and --since select" } else { " in the input" }
     );
-    if let Some(reason) = &results[0].unavailable
-        && results.iter().all(|result| result.unavailable.is_some())
-    {
-        bail!("{reason}");
+    if args.json && results.iter().all(|result| result.unavailable.is_some()) {
+        results
+            .iter()
+            .flat_map(|result| &result.unavailable)
+            .take(1)
+            .for_each(|reason| warn(reason));
     }
     print(&if args.json {
         plain::json(&simulate::json(&results))?

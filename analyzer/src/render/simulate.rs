@@ -174,7 +174,7 @@ fn label(result: &WhatIf, run: &Run) -> String {
 fn conclusion(result: &WhatIf) -> String {
     let fits = |run: &&Run| run.outcome == Outcome::Fits;
     if result.runs.iter().filter(fits).any(|run| run.recorded) {
-        return "The job fits with the settings that it has.\n".to_owned();
+        return "The recorded requests fit with the job's own settings.\n".to_owned();
     }
     let setting = result.runs.iter().find(fits);
     let mut out = match (setting, result.runs.first().map(|run| run.outcome)) {

@@ -1,5 +1,6 @@
 //! The allocator's blocks, and the ordered lists in which free and unmapped ones wait.
 
+use super::sorted::SortedSet;
 use crate::allocator::blocks::{Block, BlockId, Blocks};
 use crate::allocator::rules::round_up;
 use crate::allocator::version::Version;
@@ -64,11 +65,12 @@ impl Slot {
 #[derive(Debug, Clone)]
 pub(super) struct List {
     pub pool: u64,
+    pub stream: u64,
     pub small: bool,
     /// False for a private pool that still has an owner.
     pub may_release: bool,
-    /// By size, then rank. `None` sorts first, and serves as a lower bound.
-    free: BTreeSet<(u64, u64, Option<BlockId>)>,
+    /// By size, then rank.
+    free: SortedSet<BlockId>,
     /// By address.
     unmapped: BTreeSet<(u64, BlockId)>,
     releasable: u64,
@@ -89,6 +91,10 @@ pub(super) struct Cache {
     pub releasable: u64,
 }
 
+fn fit_key(size: u64, rank: u64) -> u128 {
+    u128::from(size) << 64 | u128::from(rank)
+}
+
 impl Index<BlockId> for Cache {
     type Output = Block<Slot>;
 
@@ -106,7 +112,15 @@ impl Cache {
         *self.list_ids.entry((pool, stream, small)).or_insert_with(|| {
             let may_release = pool == 0 || self.released_pools.contains(&pool);
             let (free, unmapped) = Default::default();
-            self.lists.push(List { pool, small, may_release, free, unmapped, releasable: 0 });
+            self.lists.push(List {
+                pool,
+                stream,
+                small,
+                may_release,
+                free,
+                unmapped,
+                releasable: 0,
+            });
             (self.lists.len() - 1) as ListId
         })
     }
@@ -121,7 +135,7 @@ impl Cache {
 
     /// Free blocks of at least `size` bytes, best fit first.
     pub fn free_from(&self, list: ListId, size: u64) -> impl DoubleEndedIterator<Item = BlockId> {
-        self.lists[list as usize].free.range((size, 0, None)..).filter_map(|entry| entry.2)
+        self.lists[list as usize].free.from(fit_key(size, 0))
     }
 
     /// The lists in which emptying the cache would find something.
@@ -223,7 +237,7 @@ impl Cache {
         if block.data.state == State::Unmapped {
             list.unmapped.remove(&(block.address, id));
         } else {
-            list.free.remove(&(block.size, block.data.rank, Some(id)));
+            list.free.remove(fit_key(block.size, block.data.rank), id);
             self.count(id, |total, bytes| *total -= bytes);
         }
         self.blocks[id].data.state = State::Taken;
@@ -237,7 +251,7 @@ impl Cache {
         if state == State::Unmapped {
             list.unmapped.insert((block.address, id));
         } else {
-            list.free.insert((block.size, block.data.rank, Some(id)));
+            list.free.insert(fit_key(block.size, block.data.rank), id);
             self.count(id, |total, bytes| *total += bytes);
         }
     }

@@ -1,7 +1,7 @@
 //! Expandable segments: a long range of addresses, with pages mapped in as they are needed.
 
 use super::cache::{ListId, State};
-use super::{OutOfMemory, Request, Simulator, UNLIMITED};
+use super::{Action, OutOfMemory, Request, Simulator, UNLIMITED};
 use crate::allocator::blocks::BlockId;
 use crate::allocator::rules;
 use crate::allocator::settings::Reserve;
@@ -100,6 +100,7 @@ impl Simulator {
         let (address, page) = (self.cache[gap].address, self.cache[gap].data.page);
         let bytes = rules::round_up(wanted, page).min(self.cache[gap].size);
         self.reserve(bytes)?;
+        self.note(Action::Obtained(self.memory(self.cache[gap].data.list, address, bytes, true)));
         let id = self.cache.carve(gap, address..address + bytes);
         Ok(self.cache.merge_and_put(id, State::Free))
     }

@@ -8,7 +8,9 @@
 mod adopt;
 mod cache;
 mod expandable;
+mod journal;
 mod release;
+mod sorted;
 #[cfg(test)]
 mod tests;
 
@@ -18,10 +20,14 @@ use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 pub(crate) use adopt::{AdoptedBlock, AdoptedSegment};
 use cache::{Cache, ListId, State, Ties};
+pub use journal::{Action, Memory};
 use std::collections::BTreeMap;
 
 /// A capacity beyond any device, and small enough that sums of sizes cannot overflow.
 pub const UNLIMITED: u64 = 1 << 52;
+
+/// Where made-up addresses begin, as a Linux driver's do.
+const FIRST_ADDRESS: u64 = 0x7f00_0000_0000;
 
 /// The caller's name for a live allocation. Keys index a table, so keep them small by reusing them.
 pub type Key = u32;
@@ -81,6 +87,7 @@ pub struct Simulator {
     /// Deferred frees by ticket, which is the order in which synchronising completes them.
     pending: BTreeMap<u64, Key>,
     lowest_address: u64,
+    journal: Option<Vec<Action>>,
     stats: Stats,
 }
 
@@ -97,7 +104,8 @@ impl Simulator {
             cache: Cache::new(Ties::of(version)),
             held: Vec::new(),
             pending: BTreeMap::new(),
-            lowest_address: 1 << 62,
+            lowest_address: FIRST_ADDRESS,
+            journal: None,
             stats: Stats::default(),
         };
         if let Some(fraction) = fraction {
@@ -283,12 +291,14 @@ impl Simulator {
         let size = rules::segment_size(size, &self.settings);
         self.reserve(size)?;
         let address = self.place(size, request.segment_address);
+        self.note(Action::Obtained(self.memory(list, address, size, false)));
         Ok(self.cache.add_segment(list, address, size, None))
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<(), OutOfMemory> {
         let after = self.stats.reserved.saturating_add(bytes);
         if after > self.capacity {
+            self.note(Action::Refused(bytes));
             return Err(OutOfMemory { short_by: after - self.capacity });
         }
         self.stats.reserved = after;
@@ -299,6 +309,9 @@ impl Simulator {
 
     /// Addresses only break ties, so it does no harm if given and made-up segments overlap.
     fn place(&mut self, size: u64, wanted: Option<u64>) -> u64 {
+        if self.lowest_address < size {
+            self.lowest_address = 1 << 57;
+        }
         let address = wanted.unwrap_or(self.lowest_address.saturating_sub(size)).min(1 << 62);
         self.lowest_address = self.lowest_address.min(address);
         address

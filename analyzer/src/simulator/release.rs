@@ -1,7 +1,7 @@
 //! The three ways in which cached memory goes back to the driver.
 
-use super::Simulator;
 use super::cache::{ListId, State};
+use super::{Action, Simulator};
 use crate::allocator::blocks::BlockId;
 
 impl Simulator {
@@ -9,6 +9,7 @@ impl Simulator {
     /// It synchronises, so every deferred free completes.
     pub fn empty_cache(&mut self) {
         while let Some((_, &key)) = self.pending.first_key_value() {
+            self.note(Action::Completed(key));
             self.free(key);
         }
         let free = self.cache.releasable_lists().flat_map(|list| self.cache.free_from(list, 0));
@@ -89,7 +90,14 @@ impl Simulator {
             return 0;
         }
         let (bytes, mut rest) = (range.end - range.start, id);
-        if self.cache[id].data.is_expandable() {
+        let slot = self.cache[id].data;
+        self.note(Action::Released(self.memory(
+            slot.list,
+            range.start,
+            bytes,
+            slot.is_expandable(),
+        )));
+        if slot.is_expandable() {
             let pages = self.cache.carve(id, range);
             rest = self.cache.merge_and_put(pages, State::Unmapped);
         }

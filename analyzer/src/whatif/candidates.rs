@@ -16,10 +16,10 @@ const EXPANDABLE: &str = "expandable_segments:True";
 const SEARCHED: &[&str] = &[
     "",
     EXPANDABLE,
-    "max_split_size_mb:512",
-    "max_split_size_mb:256",
     "max_split_size_mb:128",
     "max_split_size_mb:64",
+    "max_split_size_mb:256",
+    "max_split_size_mb:512",
     "max_split_size_mb:128,max_non_split_rounding_mb:512",
     "garbage_collection_threshold:0.6",
     "roundup_power2_divisions:16",

@@ -19,8 +19,8 @@ const READING_ERROR: u64 = 200;
 pub(super) enum Room {
     /// It refuses exactly where the recorded one did, so that no capacity is needed.
     Guided,
-    /// What the capture shows. If it shows nothing: what the job held when it was full, or else
-    /// any amount.
+    /// What the capture shows. If it shows nothing: a shade more than the job held when it was
+    /// full, or else any amount.
     Recorded,
     /// A card of this size, less what others held.
     Card(u64),
@@ -47,6 +47,7 @@ pub(super) struct Replay<'a> {
     capacity: u64,
     unseen: u64,
     served: u64,
+    inherited_calls: u64,
     pub matched: u64,
     pub stop: Option<Stop>,
     /// What had to be added to a capacity that is only an estimate, for the replay to go on.
@@ -57,10 +58,11 @@ pub(super) struct Replay<'a> {
     pub avoided_ooms: u64,
     pub peak_reserved: u64,
     pub peak_needed: u64,
-    /// The most that was idle and could not be given back.
-    pub worst_waste: u64,
+    /// Of what is idle and cannot be given back.
+    pub waste: Trend,
     pub headroom: i64,
     pub spare_at_oom: Option<u64>,
+    /// Of what is left, negated so that trouble is upwards.
     pub trend: Trend,
 }
 
@@ -112,6 +114,7 @@ impl<'a> Replay<'a> {
             capacity: UNLIMITED,
             unseen: 0,
             served: 0,
+            inherited_calls: 0,
             matched: 0,
             stop: None,
             stretch: 0,
@@ -119,7 +122,7 @@ impl<'a> Replay<'a> {
             avoided_ooms: 0,
             peak_reserved: 0,
             peak_needed: 0,
-            worst_waste: 0,
+            waste: Trend::default(),
             headroom: i64::MAX,
             spare_at_oom: None,
             trend: Trend::default(),
@@ -134,6 +137,7 @@ impl<'a> Replay<'a> {
             replay.allocator.set_cap(Some(bytes));
         }
         replay.inherit(trial.recorded);
+        replay.inherited_calls = replay.driver_calls();
         replay
     }
 
@@ -143,6 +147,11 @@ impl<'a> Replay<'a> {
             || self.subject.knows_capacity
             || self.subject.allocator.cap_bytes().is_some();
         known.then(|| self.allocator.limit().min(self.capacity))
+    }
+
+    pub fn driver_calls(&self) -> u64 {
+        let stats = self.allocator.stats();
+        stats.device_allocs + stats.device_frees - self.inherited_calls
     }
 
     /// Other settings would have laid out the earlier tensors differently, in a way that nothing
@@ -305,7 +314,7 @@ impl<'a> Replay<'a> {
         self.peak_reserved =
             self.peak_reserved.max(stats.peak_reserved).max(stats.reserved + self.unseen);
         self.peak_needed = self.peak_needed.max(needed + self.unseen);
-        self.worst_waste = self.worst_waste.max(needed.saturating_sub(stats.allocated));
+        self.waste.add(size, needed.saturating_sub(stats.allocated) as i64);
         self.headroom = self.headroom.min(left);
         self.trend.add(size, -left);
         left
@@ -315,7 +324,9 @@ impl<'a> Replay<'a> {
         let capacity = match (self.room, recorded) {
             (Room::Card(size), _) => size.saturating_sub(taken),
             (_, Some(capacity)) => capacity,
-            (_, None) if self.subject.was_full() => self.subject.proven(),
+            (_, None) if self.subject.was_full() => {
+                self.subject.proven() + self.subject.proven() / READING_ERROR
+            }
             (_, None) => UNLIMITED,
         };
         let before = std::mem::replace(&mut self.capacity, capacity.min(UNLIMITED));

@@ -13,6 +13,9 @@ use ingcap::Op;
 /// A driver may refuse a request although it reports this much more as free.
 pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
 
+/// A job holds 0.5 to 0.8 GiB outside the allocator, most of it CUDA's context.
+const USUAL_OUTSIDE: u64 = 666 * MIB;
+
 pub(super) struct Subject<'a> {
     pub recording: &'a Recording,
     pub timeline: &'a Timeline,
@@ -130,7 +133,7 @@ impl<'a> Subject<'a> {
     pub fn device_total(&self) -> u64 {
         let capacity = self.allocator.series.iter().filter_map(|sample| sample.capacity).max();
         let about =
-            capacity.or(self.was_full().then(|| self.proven())).map(|bytes| bytes + GIB / 2);
+            capacity.or(self.was_full().then(|| self.proven())).map(|bytes| bytes + USUAL_OUTSIDE);
         self.allocator.total.or(about).unwrap_or(self.proven().max(1024 * GIB))
     }
 

@@ -56,10 +56,20 @@ impl Trend {
 
     /// How far the last level is above anything in the first half of the run.
     pub fn overshoot(&self) -> u64 {
+        self.above_first_half(self.last)
+    }
+
+    /// The highest level, and how far that is above anything in the first half of the run.
+    pub fn high(&self) -> (i64, u64) {
+        let highest = self.stretches.iter().map(|stretch| stretch.highest).max().unwrap_or(0);
+        (highest, self.above_first_half(highest))
+    }
+
+    fn above_first_half(&self, level: i64) -> u64 {
         let half = self.total() / 2.0;
         let early =
             self.spans().take_while(|(start, _)| *start < half).map(|(_, stretch)| stretch.highest);
-        early.max().map_or(0, |highest| self.last.saturating_sub(highest).max(0) as u64)
+        early.max().map_or(0, |highest| level.saturating_sub(highest).max(0) as u64)
     }
 
     /// The steady rise over the second half of the run, by a least-squares fit.

@@ -15,6 +15,9 @@ const LEAST_SPARE: u64 = 20;
 const RISE_HORIZON: u64 = 20;
 /// A climb that the OOM cut short must be able to go this many times further.
 const OVERSHOOT_HORIZON: u64 = 4;
+/// Fragmentation builds up. At the job's peak there must be room for it to double, and to add this
+/// many times what it added in the second half.
+const WASTE_HORIZON: u64 = 8;
 /// Below this share of matched addresses, the model does not describe the job's allocator.
 const LEAST_FIDELITY: f64 = 0.95;
 
@@ -87,12 +90,9 @@ impl<'a> Judge<'a> {
     }
 
     fn figures(&self, trial: &Trial, replay: &Replay) -> Run {
-        let calls = |replay: &Replay| {
-            replay.allocator.stats().device_allocs + replay.allocator.stats().device_frees
-        };
         let headroom = replay.stop.map_or(replay.headroom, shortfall);
         // Counts compare only where both replays got equally far.
-        let recorded_calls = replay.stop.is_none().then(|| calls(self.guided));
+        let recorded_calls = replay.stop.is_none().then(|| self.guided.driver_calls());
         Run {
             conf: trial.conf.clone(),
             change: trial.change,
@@ -103,9 +103,9 @@ impl<'a> Judge<'a> {
             headroom: replay.limit().map(|_| headroom).filter(|&left| left != i64::MAX),
             spare_at_oom: replay.spare_at_oom,
             retries: replay.allocator.stats().retries,
-            driver_calls: calls(replay),
+            driver_calls: replay.driver_calls(),
             smallest_capacity: None,
-            side_effects: side_effects(self.subject, trial, calls(replay), recorded_calls),
+            side_effects: side_effects(self.subject, trial, replay.driver_calls(), recorded_calls),
         }
     }
 
@@ -193,7 +193,10 @@ impl<'a> Judge<'a> {
 
     fn risk_after_oom(&self, replay: &Replay, limit: u64) -> Option<String> {
         let (spare, request) = (replay.spare_at_oom?, self.subject.fatal?.event.size);
-        let peak = replay.allocator.stats().peak_allocated;
+        let (waste, growth) = replay.waste.high();
+        let at_worst = replay.allocator.stats().peak_allocated
+            + waste as u64
+            + (WASTE_HORIZON * growth).max(waste as u64);
         if spare < (limit / LEAST_SPARE).max(request) {
             Some(format!(
                 "it gets past the failed request with only {} to spare, and the recording ends there",
@@ -201,10 +204,10 @@ impl<'a> Judge<'a> {
             ))
         } else if replay.trend.overshoot().saturating_mul(OVERSHOOT_HORIZON) > spare {
             Some("memory in use was climbing to a new high when the job died, and the recording does not show how far".to_owned())
-        } else if peak + replay.worst_waste > limit && replay.worst_waste > limit / LEAST_SPARE {
+        } else if at_worst > limit {
             Some(format!(
-                "it still strands up to {}, which would be too much at the job's peak",
-                bytes(replay.worst_waste)
+                "it still strands up to {}, and a longer run may strand more than there is room for",
+                bytes(waste as u64)
             ))
         } else {
             None
