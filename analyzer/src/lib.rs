@@ -9,6 +9,8 @@ mod allocator;
 mod cli;
 mod export;
 mod findings;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod input;
 mod render;
 mod report;
@@ -23,3 +25,5 @@ mod whatif;
 pub use allocator::settings::{Settings, SettingsError};
 pub use allocator::version::Version;
 pub use cli::run;
+#[cfg(fuzzing)]
+pub use fuzzing::exercise;

@@ -1,10 +1,12 @@
 //! `export`: a capture in another tool's format.
 
+use super::reports::analyse;
 use super::{Status, open, output, warn};
 use crate::export::{parquet, perfetto, torch};
 use crate::input::recording::Recording;
+use crate::report::Analysis;
 use crate::tables::{Data, TABLES};
-use crate::timeline::{Filter, Timeline};
+use crate::timeline::Filter;
 use crate::units::{count, parse_duration};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
@@ -54,11 +56,13 @@ pub(super) fn run(args: Args) -> Result<Status> {
         return to_parquet(&recordings, &args);
     }
     let filter = Filter { since_ns: args.since, pid: args.pid, device: None };
-    let build = |recording| Timeline::build(recording, &filter, &|_| {});
-    let timelines = recordings.iter().map(build).collect::<Result<Vec<_>>>()?;
-    output::write(&args.output, &args.inputs, |out| match args.to {
-        Format::Torch => Ok(out.write_all(&to_torch(&recordings, &timelines)?)?),
-        Format::Perfetto => perfetto::write(&recordings, args.since, out),
+    // Building the timelines is also what finds and reports damage.
+    let snapshot = analyse(&recordings, &filter, |analysis| {
+        (args.to == Format::Torch).then(|| to_torch(analysis)).transpose()
+    })?;
+    output::write(&args.output, &args.inputs, |out| match (snapshot, args.to) {
+        (Some(snapshot), _) => Ok(out.write_all(&snapshot)?),
+        (_, Format::Perfetto) => perfetto::write(&recordings, args.since, out),
         _ => {
             let mut chunks = recordings.iter().flat_map(|r| r.whole().map(|index| r.stored(index)));
             Ok(chunks.try_for_each(|chunk| out.write_all(chunk))?)
@@ -83,20 +87,21 @@ fn to_parquet(recordings: &[Recording], args: &Args) -> Result<Status> {
     Ok(Status::Reported)
 }
 
-fn to_torch(recordings: &[Recording], timelines: &[Timeline]) -> Result<Vec<u8>> {
+fn to_torch(analysis: &Analysis) -> Result<Vec<u8>> {
     let candidates = || {
-        let all = timelines.iter().enumerate();
+        let all = analysis.parts.iter().map(|(_, timeline)| timeline).enumerate();
         all.flat_map(|(i, t)| t.allocators.iter().filter(|a| a.has_tensors).map(move |a| (i, a)))
     };
     let (index, main) = candidates()
         .rev()
         .max_by_key(|(_, a)| (a.fatal().is_some(), a.peak_reserved.counters.reserved))
         .context("no tensors were recorded there, so PyTorch's viewer would show nothing")?;
+    let (recording, timeline) = &analysis.parts[index];
     if candidates().any(|(i, other)| (i, other.process) != (index, main.process)) {
-        let (pid, name) = (main.pid, &recordings[index].name);
+        let (pid, name) = (main.pid, &recording.name);
         warn(&format!("a snapshot holds one process. This is pid {pid} of {name}; see --pid."));
     }
-    let snapshot = torch::snapshot(&recordings[index], &timelines[index], main);
+    let snapshot = torch::snapshot(recording, timeline, main);
     if snapshot.clipped {
         warn(&format!("the trace holds the last {} events.", count(torch::MAX_EVENTS as u64)));
     }

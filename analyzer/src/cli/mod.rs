@@ -3,6 +3,7 @@
 mod export;
 mod output;
 mod reports;
+mod share;
 mod simulate;
 mod sql;
 
@@ -40,6 +41,8 @@ enum Command {
     Sql(sql::Args),
     /// Convert a capture for PyTorch's viewer, Perfetto or a data warehouse
     Export(export::Args),
+    /// Write a small copy without private names, to attach to a GitHub issue
+    Share(share::Args),
 }
 
 /// How a command that gave its output ends.
@@ -72,6 +75,7 @@ fn dispatch(command: Command) -> Result<Status> {
         Command::Simulate(args) => simulate::run(args),
         Command::Sql(args) => sql::run(args),
         Command::Export(args) => export::run(args),
+        Command::Share(args) => share::run(args),
     }
 }
 

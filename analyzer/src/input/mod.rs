@@ -8,7 +8,7 @@ mod snapshot;
 mod sniff;
 mod stream;
 
-use crate::units::{bytes, counted};
+use crate::units::{bytes, counted, duration};
 use anyhow::{Result, anyhow, bail};
 use files::{Loader, Part};
 use ingcap::{ChunkRef, Damage};
@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 /// A file's damaged places are listed up to this many, and counted after that.
 const LISTED_DAMAGE: usize = 3;
+const UNFINISHED: &str = "cut short or still being written";
 
 pub(crate) struct Input {
     /// Never empty.
@@ -59,8 +60,27 @@ fn assemble(Loader { parts, mut warnings, .. }: Loader) -> Result<Input> {
     if recordings.is_empty() {
         bail!("{}", warnings.first().map_or("no input was given", String::as_str));
     }
+    for recording in &recordings {
+        note_missing_ends(recording, &mut warnings);
+    }
     warnings.iter_mut().for_each(|warning| warning.push('.'));
     Ok(Input { recordings, warnings })
+}
+
+/// A file that stops between two chunks is valid, but its reader should know that there was more.
+fn note_missing_ends(recording: &Recording, warnings: &mut Vec<String>) {
+    let (name, first) = (&recording.name, recording.header(0));
+    if first.first_event > 0 {
+        let (events, time) = (counted(first.first_event, "event"), duration(first.first_ns));
+        warnings.push(format!("{name}: the input begins at {time}, and lacks the {events} before"));
+    }
+    let closed = recording.headers().next_back().is_some_and(|last| last.closing);
+    if !closed && !warnings.iter().any(|warning| warning.contains(UNFINISHED)) {
+        let time = duration(recording.time_ns().1);
+        warnings.push(format!(
+            "{name}: the recording has no ending, so it is {UNFINISHED}; nothing after {time} is known"
+        ));
+    }
 }
 
 fn scan(Part { name, bytes }: &Part, warnings: &mut Vec<String>) -> Vec<ChunkRef> {
@@ -96,10 +116,9 @@ fn why_unreadable(bytes: &[u8], damage: &[Damage]) -> String {
 fn describe(damage: &Damage, length: usize) -> String {
     let (size, offset) = (bytes(damage.bytes.len() as u64), damage.bytes.start);
     match &damage.cause {
-        ingcap::Error::Truncated if damage.bytes.end == length => format!(
-            "the file is cut short or still being written, so its last {size} and whatever \
-             followed are lost"
-        ),
+        ingcap::Error::Truncated if damage.bytes.end == length => {
+            format!("the file is {UNFINISHED}, so its last {size} and whatever followed are lost")
+        }
         cause => format!("{size} of damaged data at byte {offset} were skipped: {cause}"),
     }
 }

@@ -18,20 +18,22 @@ pub(crate) struct Shared {
     pub cuts: Vec<String>,
     /// Names that remain.
     pub files: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
     pub programs: BTreeSet<String>,
     pub variables: BTreeSet<String>,
 }
 
-/// Gives a capture of at most `limit` bytes. There is one timeline for each recording.
-pub(crate) fn prepare(
-    recordings: &[Recording],
-    timelines: &[Timeline],
+/// Gives a capture of at most `limit` bytes.
+pub(crate) fn prepare<'a>(
+    parts: impl IntoIterator<Item = (&'a Recording, &'a Timeline)>,
     limit: u64,
     keep_names: bool,
 ) -> Result<Shared> {
+    let (recordings, timelines): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+    let recordings = recordings.as_slice();
     let mut budget = limit;
     loop {
-        let windows = (recordings.iter().zip(timelines).zip(window::budgets(recordings, budget)))
+        let windows = (recordings.iter().zip(&timelines).zip(window::budgets(recordings, budget)))
             .map(|((recording, timeline), budget)| {
                 window::choose(recording, incident_ns(timeline), budget)
             })
@@ -48,8 +50,8 @@ pub(crate) fn prepare(
             copy(recordings, &windows, &mut redactor)?
         };
         if capture.len() as u64 <= limit {
-            let Redactor { files, programs, variables, .. } = redactor;
-            return Ok(Shared { capture, cuts, files, programs, variables });
+            let Redactor { files, packages, programs, variables, .. } = redactor;
+            return Ok(Shared { capture, cuts, files, packages, programs, variables });
         }
         // Edited chunks can come out a little larger.
         budget = budget.saturating_sub(budget / 16 + 1);
@@ -63,7 +65,7 @@ fn incident_ns(timeline: &Timeline) -> u64 {
 }
 
 fn copy(
-    recordings: &[Recording],
+    recordings: &[&Recording],
     windows: &[Range<usize>],
     editor: &mut dyn Editor,
 ) -> Result<(Vec<u8>, Vec<String>)> {

@@ -33,6 +33,7 @@ pub(super) struct Redactor {
     numbers: BTreeMap<String, BTreeMap<String, usize>>,
     /// The user's own files, as they are now called.
     pub files: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
     pub programs: BTreeSet<String>,
     pub variables: BTreeSet<String>,
 }
@@ -44,10 +45,15 @@ impl Editor for Redactor {
         }
         self.learn_users(path);
         if let Some(tail) = library_tail(path) {
-            return format!(".../{}", self.scrub(&tail));
+            let tail = self.scrub(&tail);
+            let package =
+                tail.split_once("-packages/").and_then(|(_, rest)| rest.split('/').next());
+            self.packages.extend(package.map(String::from));
+            return format!(".../{tail}");
         }
         // Files of one name in different folders must stay different call sites.
-        let name = self.program(path);
+        let name =
+            self.scrub(Some(file_name(path)).filter(|name| !name.is_empty()).unwrap_or("unnamed"));
         let name = match self.number(&format!("file {}", file_name(path)), path) {
             1 => name,
             number => format!("{number}/{name}"),
@@ -91,7 +97,7 @@ impl Editor for Redactor {
 impl Redactor {
     /// Forgets what the first pass listed, since it may hold names learnt later.
     pub fn begin_second_pass(&mut self) {
-        (self.files, self.programs, self.variables) = Default::default();
+        (self.files, self.packages, self.programs, self.variables) = Default::default();
     }
 
     fn process(&mut self, process: &mut Process) {
@@ -121,15 +127,15 @@ impl Redactor {
             return String::new();
         }
         self.learn_users(name);
-        let first = self.sentence(name).split_whitespace().next().map(|word| self.program(word));
+        // The kernel's own threads have short names with a slash, such as `kworker/3:1`.
+        let name = if name.starts_with('k') && name.len() < 16 {
+            self.scrub(name)
+        } else {
+            self.sentence(name)
+        };
+        let first = name.split_whitespace().next().map(String::from);
         self.programs.extend(first.clone());
         first.unwrap_or_default()
-    }
-
-    fn program(&self, path: &str) -> String {
-        Some(self.scrub(file_name(path)))
-            .filter(|name| !name.is_empty())
-            .unwrap_or("unnamed".into())
     }
 
     /// Cuts each path in running text down to its last part.

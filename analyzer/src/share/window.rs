@@ -24,8 +24,8 @@ pub(super) fn choose(recording: &Recording, incident_ns: u64, budget: u64) -> Op
 }
 
 /// Divides `total` evenly, except that small recordings leave what they do not need to the others.
-pub(super) fn budgets(recordings: &[Recording], mut total: u64) -> Vec<u64> {
-    let size = |r: &Recording| r.whole().map(|index| r.stored(index).len() as u64).sum::<u64>();
+pub(super) fn budgets(recordings: &[&Recording], mut total: u64) -> Vec<u64> {
+    let size = |r: &&Recording| r.whole().map(|index| r.stored(index).len() as u64).sum::<u64>();
     let mut budgets: Vec<u64> = recordings.iter().map(size).collect();
     let mut ascending: Vec<&mut u64> = budgets.iter_mut().collect();
     ascending.sort();
