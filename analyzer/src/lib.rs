@@ -7,6 +7,7 @@
 
 mod allocator;
 mod cli;
+mod demo;
 mod export;
 mod findings;
 #[cfg(fuzzing)]
@@ -27,3 +28,5 @@ pub use allocator::version::Version;
 pub use cli::run;
 #[cfg(fuzzing)]
 pub use fuzzing::exercise;
+#[doc(hidden)]
+pub use demo::job as synthetic;

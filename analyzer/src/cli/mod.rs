@@ -1,5 +1,6 @@
 //! The command line: arguments in, library calls, text out.
 
+mod demo;
 mod export;
 mod output;
 mod reports;
@@ -35,6 +36,8 @@ enum Command {
     Diff(reports::Diff),
     /// Say what is inside a capture, and whether it is whole
     Info(reports::Info),
+    /// Explain a synthetic incident, with no GPU or capture needed
+    Demo(demo::Args),
     /// Replay a capture under other allocator settings, or on another card
     Simulate(simulate::Args),
     /// Query a capture with SQL
@@ -72,6 +75,7 @@ fn dispatch(command: Command) -> Result<Status> {
         Command::Callers(args) => reports::callers(args),
         Command::Diff(args) => reports::diff(args),
         Command::Info(args) => reports::info(args),
+        Command::Demo(args) => demo::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Sql(args) => sql::run(args),
         Command::Export(args) => export::run(args),

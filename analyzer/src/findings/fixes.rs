@@ -1,6 +1,6 @@
 //! Fixes, and their test by replay. Only a replay may say that a fix works.
 
-use super::{Case, Finding};
+use super::{Case, Finding, Kind};
 use crate::units::{bytes, count};
 use crate::whatif::{self, Change, Options, Outcome, Run, WhatIf};
 use serde::Serialize;
@@ -55,6 +55,10 @@ impl Fix {
         Self { test: Some(Test::Settings), ..Self::advice("") }
     }
 
+    pub(super) fn is_settings(&self) -> bool {
+        self.test == Some(Test::Settings)
+    }
+
     pub(super) fn change(text: impl Into<String>, change: Change) -> Self {
         Self { test: Some(Test::Change(change)), ..Self::advice(text) }
     }
@@ -92,7 +96,12 @@ pub(crate) fn test_fixes(case: &Case, findings: &mut [&mut Finding]) -> Option<W
         for fix in std::mem::take(&mut finding.fixes) {
             match fix.test {
                 Some(Test::Settings) => {
-                    let found = settings(&what_if);
+                    let mut found = settings(&what_if);
+                    let fits = found.iter().any(|fix| fix.outcome == Some(Outcome::Fits.name()));
+                    // A narrow escape is worth a try only where the allocator's waste is the cause.
+                    if !fits && !matches!(finding.kind, Kind::Fragmentation | Kind::StreamPools) {
+                        found.clear();
+                    }
                     remarks.extend(found.is_empty().then(|| no_setting(&what_if)));
                     finding.fixes.extend(found);
                 }
@@ -118,7 +127,7 @@ pub(crate) fn test_fixes(case: &Case, findings: &mut [&mut Finding]) -> Option<W
 
 /// For findings that get no replay: drops the place that was kept for tested settings.
 pub(crate) fn leave_untested(finding: &mut Finding) {
-    finding.fixes.retain(|fix| fix.test != Some(Test::Settings));
+    finding.fixes.retain(|fix| !fix.is_settings());
 }
 
 /// The settings that do better than the job's own.
@@ -128,7 +137,7 @@ fn settings(what_if: &WhatIf) -> Vec<Fix> {
         _ if run.recorded || run.outcome == Outcome::Fails => false,
         Some(own) if !what_if.died => {
             run.outcome <= own.outcome
-                && (run.retries < own.retries
+                && ((run.retries < own.retries && run.driver_calls / 2 <= own.driver_calls)
                     || run.peak_reserved < own.peak_reserved - own.peak_reserved / 20)
         }
         _ => true,
@@ -145,6 +154,16 @@ fn settings(what_if: &WhatIf) -> Vec<Fix> {
 
 fn no_setting(what_if: &WhatIf) -> Fix {
     let tried = what_if.runs.iter().filter(|run| !run.recorded).count();
+    let narrow = what_if.runs.iter().find(|run| !run.recorded && run.outcome == Outcome::Marginal);
+    if let Some(run) = narrow.filter(|_| what_if.died) {
+        let conf = if run.conf.is_empty() { "the default" } else { &run.conf };
+        let replay = format!("The best of {tried} is {conf}. {}", describe(run, what_if));
+        return Fix {
+            replay: Some(replay),
+            is_remark: true,
+            ..Fix::advice("No allocator setting helps enough.")
+        };
+    }
     let (text, replay) = match &what_if.unavailable {
         Some(why) => ("No allocator setting could be tested.", why.clone()),
         None if what_if.died => (

@@ -5,7 +5,7 @@ use super::culprits::{Culprit, Share, first_location, rank};
 use super::fixes::Fix;
 use super::{Finding, Kind, stream_pools};
 use crate::timeline::{Allocator, Mark, SegmentView};
-use crate::units::{bytes, counted};
+use crate::units::bytes;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
     let crisis = case.crisis.as_ref().filter(|crisis| crisis.is_tensor())?;
@@ -23,16 +23,17 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     let rounding =
         Some(crisis.ledger.rounding).filter(|&amount| case.is_material(amount)).unwrap_or(0);
     let severity = case.blame(idle + rounding)?;
-    let holes =
-        segments().filter(|view| stranded(crisis, view) > 0).flat_map(SegmentView::holes).count();
+    let widest = segments().flat_map(SegmentView::holes).map(|hole| hole.size).max().unwrap_or(0);
 
-    let (idle_text, holes) = (bytes(idle), counted(holes as u64, "piece"));
+    let (idle_text, widest) = (bytes(idle), bytes(widest));
     let title = match (rounding > idle, crisis.outcome) {
         (true, _) => format!("{} was lost to rounding of tensor sizes", bytes(rounding)),
         (false, Outcome::Retried) => {
             format!("Cached blocks were too small for new requests, with {idle_text} idle")
         }
-        (false, _) => format!("{idle_text} was idle, but in {holes} that live tensors kept apart"),
+        (false, _) => {
+            format!("{idle_text} was idle, but live tensors cut it into pieces of {widest} at most")
+        }
     };
     let mut finding = Finding::new(Kind::Fragmentation, severity, idle + rounding, title);
     let pins = pinning(case, segments());
@@ -53,7 +54,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         );
     } else if pinned * 2 >= idle {
         finding.root = format!(
-            "Tensors from {} have pinned segments{} that {} created. A segment can only go back to the driver whole.",
+            "Tensors from {} have been pinning large segments{}. Those were created for {}, and can only go back to the driver whole.",
             first_location(&pins),
             case.since(finding.since_ns),
             first_location(&creators),

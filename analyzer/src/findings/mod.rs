@@ -151,6 +151,12 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
     if let Some(first) = findings.first_mut() {
         let others = summaries[1..].iter().filter(|(_, severity, _)| *severity > Severity::Low);
         first.compounding = others.map(|(_, _, title)| format!("{title}.")).collect();
+        // Whatever the cause, people will ask whether a setting would do.
+        if case.fatal().is_some_and(|crisis| crisis.is_tensor())
+            && !first.fixes.iter().any(Fix::is_settings)
+        {
+            first.fixes.push(Fix::settings());
+        }
         if first.kind != Kind::HostContention {
             first.compounding.extend(host_contention::memory_pressure(case));
         }

@@ -17,8 +17,9 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         let frames = case.timeline.frames(stack);
         let own =
             !frames.is_empty() && frames.iter().take(3).all(|frame| !sites::is_library(frame.file));
-        Some(site.dropped)
-            .filter(|b| own && b.count >= 3 && b.blocks * 2 > site.calls && b.max_bytes * 2 > peak)
+        Some(site.dropped).filter(|b| {
+            own && b.count >= 3 && b.blocks * 2 > site.calls && b.bytes / b.count > peak / 2
+        })
     };
     let proven = case.timeline.source() != Source::Snapshot;
     let piles: Vec<(StackId, Batches)> = (case.allocator.sites.iter())

@@ -321,9 +321,10 @@ impl Tally {
             self.end_collection();
         }
         let Some(release) = self.release.take() else { return };
-        // The allocator releases from inside the request, so both have the same stack.
-        let for_request =
-            request.is_some_and(|r| r.stack == release.stack && r.stack != StackId::NONE);
+        // The allocator releases from inside the request, so both have the same stack. That says
+        // nothing in a capture without stacks.
+        let has_stacks = release.stack != StackId::NONE || self.history.sites.len() > 1;
+        let for_request = request.is_some_and(|r| r.stack == release.stack && has_stacks);
         if release.forced || (for_request && !release.by_empty_cache) {
             let retry = self.failure(&request.copied().unwrap_or_default(), &release.before);
             self.history.retries.push(Failure { survived: true, ..retry });
