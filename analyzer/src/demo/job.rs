@@ -3,7 +3,7 @@
 use crate::allocator::rules;
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
-use crate::simulator::{Key, Request, Simulator};
+use crate::simulator::{Action, Key, Memory, Request, Simulator};
 use crate::units::{MIB, SECOND};
 use ingcap::{
     Capture, Event, Exit, Flags, Frame, Gpu, GpuSample, GpuUser, MemoryCap, Note, Op, Source,
@@ -43,9 +43,8 @@ struct Rank {
     simulator: Simulator,
     next_key: Key,
     free_keys: Vec<Key>,
-    /// Each with its count of blocks in use.
-    segments: BTreeMap<u64, (Event, u64)>,
-    pending: Vec<Tensor>,
+    lowest_address: u64,
+    pending: BTreeMap<Key, Tensor>,
     direct: u64,
     next_direct: u64,
     neighbour: u64,
@@ -80,13 +79,15 @@ impl<W: Write> Job<W> {
                 simulator: Simulator::new(Settings::default(), Version::v2(11), GPU_BYTES),
                 next_key: 0,
                 free_keys: Vec::new(),
-                segments: BTreeMap::new(),
-                pending: Vec::new(),
+                lowest_address: 0x7f00_0000_0000,
+                pending: BTreeMap::new(),
                 direct: 0,
-                next_direct: 0x7000_0000_0000,
+                next_direct: 0x1000_0000_0000,
                 neighbour: 0,
                 sampled: (0, 0),
             });
+            // The journal is kept from the first time that it is taken.
+            job.rank().simulator.take_journal();
             let name = "Synthetic 80GB".into();
             job.note(Note::Gpu(Gpu {
                 uuid: job.uuid(),
@@ -174,34 +175,20 @@ impl<W: Write> Job<W> {
             rank.next_key - 1
         });
         rank.simulator.set_capacity(GPU_BYTES - CONTEXT_BYTES - rank.direct - rank.neighbour);
-        let before = rank.simulator.stats();
-        let placed =
-            rank.simulator.alloc(key, &Request { size, stream, pool, ..Request::default() });
-        let after = rank.simulator.stats();
-        let rounded = rules::round_size(size, &Settings::default());
-        let segment = Event { size: rules::segment_size(rounded, &Settings::default()), ..base };
-        if after.retries > before.retries {
-            if before.reserved + segment.size
-                > GPU_BYTES - CONTEXT_BYTES - rank.direct - rank.neighbour
-            {
-                self.own_call(Event { op: Op::CudaMalloc, result: 2, ..segment });
-            }
-            self.release_cache(stack, Flags::NONE);
-        }
+        // The driver hands out addresses downwards.
+        let segment_address = Some(rank.lowest_address - size.next_multiple_of(32 * MIB));
+        let placed = rank
+            .simulator
+            .alloc(key, &Request { size, stream, pool, segment_address, capturing: false });
+        self.write_journal(stack, Flags::NONE);
         let Ok(address) = placed else {
-            let free = self.free_bytes();
+            let (free, rounded) =
+                (self.free_bytes(), rules::round_size(size, &Settings::default()));
             self.event(Event { op: Op::Oom, address: free, size: rounded, ..base });
             self.now_ns += 5_000_000;
             self.sample();
             return None;
         };
-        if after.device_allocs > before.device_allocs {
-            let segment = Event { op: Op::SegmentAlloc, address, ..segment };
-            self.own_call(Event { op: Op::CudaMalloc, stream: 0, pool: 0, ..segment });
-            self.event(segment);
-            self.rank().segments.insert(address, (segment, 0));
-        }
-        *self.users_at(address) += 1;
         let event = Event { op: Op::Alloc, address, ..base };
         self.event(event);
         Some(Tensor { key, event })
@@ -227,13 +214,13 @@ impl<W: Write> Job<W> {
     pub fn defer(&mut self, tensor: Tensor) {
         self.event(Event { op: Op::FreeRequested, stack: StackId::NONE, ..tensor.event });
         self.rank().simulator.defer(tensor.key);
-        self.rank().pending.push(tensor);
+        self.rank().pending.insert(tensor.key, tensor);
     }
 
     pub fn empty_cache(&mut self, stack: StackId) {
         self.event(Event { op: Op::EmptyCache, stack, ..Event::default() });
         self.rank().simulator.empty_cache();
-        self.release_cache(stack, Flags::IN_EMPTY_CACHE);
+        self.write_journal(stack, Flags::IN_EMPTY_CACHE);
     }
 
     pub fn set_fraction(&mut self, fraction: f64) {
@@ -292,11 +279,6 @@ impl<W: Write> Job<W> {
         GPU_BYTES - CONTEXT_BYTES - rank.direct - rank.neighbour - rank.simulator.stats().reserved
     }
 
-    fn users_at(&mut self, address: u64) -> &mut u64 {
-        let segment = self.rank().segments.range_mut(..=address).next_back();
-        &mut segment.expect("the simulator places blocks in segments that it obtained").1.1
-    }
-
     fn event(&mut self, event: Event) {
         self.now_ns += event.duration_ns + self.rng.u64(2_000..6_000);
         let pid = self.pid();
@@ -318,29 +300,48 @@ impl<W: Write> Job<W> {
 
     fn complete(&mut self, tensor: Tensor) {
         self.event(Event { op: Op::FreeCompleted, stack: StackId::NONE, ..tensor.event });
-        *self.users_at(tensor.event.address) -= 1;
         self.rank().simulator.free(tensor.key);
         self.rank().free_keys.push(tensor.key);
     }
 
-    /// Reports what the simulator has just done: it synchronised, and gave back its unused segments.
-    fn release_cache(&mut self, stack: StackId, flags: Flags) {
-        for tensor in std::mem::take(&mut self.rank().pending) {
-            self.complete(tensor);
-        }
-        let unused = self
-            .rank()
-            .segments
-            .extract_if(.., |_, (segment, users)| *users == 0 && segment.pool == 0);
-        for (_, (segment, _)) in unused.collect::<Vec<_>>() {
-            self.event(Event { op: Op::SegmentFree, stack, flags, ..segment });
-            self.own_call(Event {
-                op: Op::CudaFree,
-                address: segment.address,
-                stack,
-                flags,
-                ..Event::default()
-            });
+    /// Writes what the simulator has just done with the driver.
+    fn write_journal(&mut self, stack: StackId, flags: Flags) {
+        let base = Event { stack, flags, ..Event::default() };
+        let segment = |op, Memory { address, size, stream, pool, .. }| Event {
+            op,
+            address,
+            size,
+            stream,
+            pool,
+            ..base
+        };
+        for action in self.rank().simulator.take_journal() {
+            match action {
+                Action::Obtained(memory) => {
+                    self.rank().lowest_address = memory.address;
+                    self.own_call(Event {
+                        op: Op::CudaMalloc,
+                        address: memory.address,
+                        size: memory.size,
+                        ..base
+                    });
+                    self.event(segment(Op::SegmentAlloc, memory));
+                }
+                Action::Released(memory) => {
+                    self.event(segment(Op::SegmentFree, memory));
+                    self.own_call(Event { op: Op::CudaFree, address: memory.address, ..base });
+                }
+                Action::Refused(size) => {
+                    self.own_call(Event { op: Op::CudaMalloc, size, result: 2, ..base })
+                }
+                Action::Completed(key) => {
+                    self.rank()
+                        .pending
+                        .remove(&key)
+                        .into_iter()
+                        .for_each(|tensor| self.complete(tensor));
+                }
+            }
         }
     }
 

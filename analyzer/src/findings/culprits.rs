@@ -73,7 +73,9 @@ impl Culprit {
             bytes: share.bytes,
             count: share.count,
             role,
-            library: library.filter(|name| !name.is_empty()).map(str::to_owned),
+            library: library
+                .filter(|name| !name.is_empty())
+                .map(|name| sites::library_name(name).to_owned()),
             blamed: sites::blamed(&frames),
             stack: frames.iter().map(place).collect(),
         }

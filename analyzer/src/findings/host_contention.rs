@@ -51,7 +51,10 @@ fn cpu(case: &Case) -> Option<Finding> {
     };
 
     let behind = pools.first().map_or(String::new(), |pool| format!(", behind {}", name(pool)));
-    let title = format!("CUDA calls waited {} for a CPU{behind}", duration(waits.waited_ns));
+    let title = format!(
+        "The threads that drive the GPU waited {} for a CPU{behind}",
+        duration(waits.waited_ns)
+    );
     let mut finding = Finding::new(Kind::HostContention, severity, 0, title);
     finding.since_ns = Some(waits.first_ns);
     let rivals: Vec<_> = pools
@@ -60,7 +63,7 @@ fn cpu(case: &Case) -> Option<Finding> {
         .map(|pool| format!("{} for {}", name(pool), duration(pool.1.1)))
         .collect();
     finding.root = format!(
-        "Threads inside CUDA calls have been ready to run without a CPU{}. In their place ran {}.",
+        "The job's GPU threads have been ready to run without a CPU{}. In their place ran {}.",
         case.since(finding.since_ns),
         if rivals.is_empty() {
             "processes that the capture does not name".into()

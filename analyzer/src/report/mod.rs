@@ -107,6 +107,12 @@ impl<'a> Analysis<'a> {
                     "{name}: events were lost before this window, so totals may be off."
                 ));
             }
+            if timeline.impossible_events > 0 {
+                let events = counted(timeline.impossible_events, "event");
+                losses.push(format!(
+                    "{name}: {events} with an impossible address or size had to be left out."
+                ));
+            }
             if timeline.capture.is_none() {
                 losses.push(format!("{name}: its opening checkpoint is lost, and with it what was live at the start."));
             }

@@ -13,6 +13,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 const MAX_ADDRESS: u64 = 1 << 58;
 pub(super) const MAX_SIZE: u64 = 1 << 41;
 
+/// An OOM may be for any size at all.
+#[inline]
+pub(super) fn is_possible(event: &Event) -> bool {
+    (event.address <= MAX_ADDRESS && event.size <= MAX_SIZE)
+        || event.op == Op::Oom
+        || event.op.is_call()
+}
+
 /// A block in a segment that the capture never saw.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stray {
@@ -62,7 +70,7 @@ impl Layout {
     /// Takes an allocator event. `restated` ones come from a checkpoint.
     #[inline]
     pub fn apply(&mut self, event: &Event, settings: &Settings, restated: bool) -> Change {
-        if event.address > MAX_ADDRESS || event.size > MAX_SIZE {
+        if !is_possible(event) {
             return Change::None;
         }
         match event.op {

@@ -55,6 +55,8 @@ pub(crate) struct Timeline {
     /// Events were lost before the window, so the state at its start may be wrong.
     pub lost_earlier: bool,
     pub gaps: Vec<Gap>,
+    /// Passed over, since no GPU has such an address or size.
+    pub impossible_events: u64,
     /// What the whole capture cannot show. Each process has its own list too.
     pub coverage: Vec<Coverage>,
     pub symbols: Symbols,
@@ -138,6 +140,7 @@ impl Timeline {
         self.events += later.events;
         self.lost_events = self.lost_events.saturating_add(later.lost_events);
         self.gaps.extend(later.gaps);
+        self.impossible_events += later.impossible_events;
         later.coverage.iter().for_each(|coverage| world::remember(&mut self.coverage, coverage));
         self.symbols.absorb(&later.symbols);
         self.gpus.extend(later.gpus);

@@ -44,6 +44,15 @@ pub(crate) fn own_lines(frames: Vec<Frame>) -> Vec<Frame> {
         .collect()
 }
 
+/// Python's foreign function interfaces call through libffi, whose name tells a user nothing.
+pub(crate) fn library_name(file_name: &str) -> &str {
+    if file_name.starts_with("libffi") || file_name.starts_with("_ctypes.") {
+        "ctypes"
+    } else {
+        file_name
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

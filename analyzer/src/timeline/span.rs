@@ -2,6 +2,7 @@
 
 use super::calls::Calls;
 use super::host::{Waits, add_pressure};
+use super::layout::is_possible;
 use super::series::{Buckets, Position};
 use super::tally::Tally;
 use super::world::{World, is_allocator};
@@ -151,6 +152,7 @@ impl Reader {
             return;
         }
         self.out.events += 1;
+        self.out.impossible_events += u64::from(!is_possible(event));
         let state = &self.world.devices[index];
         let mut own = true;
         if event.op.is_call() {
