@@ -26,7 +26,7 @@ mod whatif;
 pub use allocator::settings::{Settings, SettingsError};
 pub use allocator::version::Version;
 pub use cli::run;
-#[cfg(fuzzing)]
-pub use fuzzing::exercise;
 #[doc(hidden)]
 pub use demo::job as synthetic;
+#[cfg(fuzzing)]
+pub use fuzzing::exercise;

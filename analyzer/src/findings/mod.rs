@@ -146,6 +146,15 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
         |finding: &Finding| matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver);
     findings.sort_by_key(|f| std::cmp::Reverse((f.severity, refuses(f), f.bytes)));
 
+    // Any of several causes may have been the last straw, but a much smaller one only compounds.
+    if let [first, rest @ ..] = findings.as_mut_slice() {
+        for minor in
+            rest.iter_mut().filter(|finding| refuses(first) || finding.bytes < first.bytes / 2)
+        {
+            minor.severity = minor.severity.min(Severity::Medium);
+        }
+    }
+
     let summaries: Vec<_> =
         findings.iter().map(|f| (f.kind, f.severity, f.title.clone())).collect();
     if let Some(first) = findings.first_mut() {

@@ -3,7 +3,7 @@
 use super::document::{Document, Tone};
 use super::processes;
 use super::table::Table;
-use crate::findings::{Culprit, Fix, Severity};
+use crate::findings::{Culprit, Fix, Kind, Severity};
 use crate::report::allocator::AllocatorReport;
 use crate::report::explain::{Report, Reported, Status};
 use crate::report::ranks::Ranks;
@@ -32,7 +32,9 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     }
     if let Some(first) = serious.first().map(|reported| &reported.finding) {
         if let Some(culprit) = first.culprits.first() {
-            doc.field("Look at", culprit.location());
+            let only_holds =
+                matches!(first.kind, Kind::Capacity | Kind::FractionCap) && culprit.role == "live";
+            doc.field(if only_holds { "Holds most" } else { "Look at" }, culprit.location());
         }
         first.fixes.iter().take(1).for_each(|first| fix(&mut doc, "Fix", first, false));
     }

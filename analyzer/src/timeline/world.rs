@@ -5,7 +5,8 @@ use super::layout::{Change, Layout, MAX_SIZE};
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 use ingcap::{
-    Coverage, Event, Exit, Gpu, GpuSample, Holdings, MemoryCap, Note, Op, StringId, Symbols,
+    Coverage, Event, Exit, Gpu, GpuSample, Holdings, MemoryCap, Missing, Note, Op, StringId,
+    Symbols,
 };
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -52,6 +53,8 @@ pub(super) struct DeviceState {
     pub direct: u64,
     /// Held through calls that it did make, and not reported by it as a segment.
     unreported: u64,
+    /// The allocator is seen through its CUDA calls alone.
+    calls_only: bool,
 }
 
 impl DeviceState {
@@ -59,7 +62,7 @@ impl DeviceState {
     #[inline]
     pub fn counters(&self) -> Counters {
         let mut counters = self.layout.counters();
-        if self.unreported > 0 && counters.reserved == 0 {
+        if self.calls_only && self.unreported > 0 && counters.reserved == 0 {
             (counters.reserved, counters.partial) = (self.unreported, true);
         }
         counters
@@ -131,6 +134,11 @@ impl World {
 
     fn hold(&mut self, index: usize, event: &Event) -> Change {
         let process = &mut self.processes[self.devices[index].process];
+        // A probed allocator reports each segment before it asks for the next, but not each page.
+        let silent = event.op == Op::CudaMalloc && self.devices[index].unreported > 0;
+        let mut coverage = self.coverage.iter().chain(&process.coverage);
+        self.devices[index].calls_only |=
+            silent || coverage.any(|gap| gap.missing == Missing::Tensors);
         let (known, devices, symbols) = (&process.devices, &mut self.devices, &self.symbols);
         let mut adjust = |call: &Event, by: fn(u64, u64) -> u64| {
             if let Some(&(_, index)) = known.iter().find(|(n, _)| *n == call.device.unwrap_or(0)) {
