@@ -86,7 +86,7 @@ pub struct Simulator {
     held: Vec<Option<Held>>,
     /// Deferred frees by ticket, which is the order in which synchronising completes them.
     pending: BTreeMap<u64, Key>,
-    lowest_address: u64,
+    lowest_address: Option<u64>,
     journal: Option<Vec<Action>>,
     stats: Stats,
 }
@@ -104,7 +104,7 @@ impl Simulator {
             cache: Cache::new(Ties::of(version)),
             held: Vec::new(),
             pending: BTreeMap::new(),
-            lowest_address: FIRST_ADDRESS,
+            lowest_address: None,
             journal: None,
             stats: Stats::default(),
         };
@@ -309,11 +309,10 @@ impl Simulator {
 
     /// Addresses only break ties, so it does no harm if given and made-up segments overlap.
     fn place(&mut self, size: u64, wanted: Option<u64>) -> u64 {
-        if self.lowest_address < size {
-            self.lowest_address = 1 << 57;
-        }
-        let address = wanted.unwrap_or(self.lowest_address.saturating_sub(size)).min(1 << 62);
-        self.lowest_address = self.lowest_address.min(address);
+        let lowest = self.lowest_address.filter(|&lowest| lowest >= size);
+        let below = || lowest.unwrap_or(FIRST_ADDRESS).saturating_sub(size);
+        let address = wanted.unwrap_or_else(below).min(1 << 62);
+        self.lowest_address = Some(lowest.map_or(address, |lowest| lowest.min(address)));
         address
     }
 }

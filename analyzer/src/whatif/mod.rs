@@ -18,12 +18,13 @@ use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 use crate::input::recording::Recording;
 use crate::timeline::{Allocator, Timeline};
+use crate::units::MIB;
 use anyhow::{Result, ensure};
 pub(crate) use candidates::Change;
 use candidates::Trial;
 use replay::{Replay, Room};
 use std::cmp::Reverse;
-use subject::Subject;
+use subject::{Platform, Subject};
 use verdict::Judge;
 
 #[derive(Debug, Clone, Default)]
@@ -129,9 +130,7 @@ pub(crate) fn search(
     if result.unavailable.is_some() {
         return Ok(result);
     }
-    if subject.torch.is_none() {
-        subject.version = likeliest_version(&subject);
-    }
+    subject.platform = likeliest_platform(&subject);
 
     // The first replay checks the model, and the second that a free-running replay ends as the
     // job did. Without another card, the first also stands for the recorded settings.
@@ -185,15 +184,32 @@ pub(crate) fn check_conf(conf: &str, version: Version) -> Result<Settings> {
     Ok(settings)
 }
 
-/// A snapshot does not name its PyTorch. The way that ties were broken gives the range away.
-fn likeliest_version(subject: &Subject) -> Version {
-    let versions = [Version::v2(11), Version::NEWEST, Version::v2(12)];
+/// A snapshot names neither its PyTorch nor its device's size. Both show in where blocks went:
+/// versions break ties differently, and the size limits an expandable segment.
+fn likeliest_platform(subject: &Subject) -> Platform {
     let own = Trial::recorded(subject);
-    let mut replays =
-        versions.map(|version| Replay::with_version(subject, &own, Room::Guided, version));
-    replay::run_all(subject, &mut replays);
-    let scores = replays.iter().map(|replay| Reverse(replay.matched)).zip(versions);
-    scores.min_by_key(|(score, _)| *score).map_or(Version::NEWEST, |(_, version)| version)
+    let best = |guesses: Vec<Platform>| {
+        let mut replays: Vec<_> =
+            guesses.iter().map(|&guess| Replay::on(subject, &own, Room::Guided, guess)).collect();
+        replay::run_all(subject, &mut replays);
+        let scores = replays.iter().map(|replay| replay.matched).zip(guesses);
+        scores.min_by_key(|(matched, _)| Reverse(*matched)).unwrap_or((0, subject.platform))
+    };
+    let (mut matched, mut platform) = (0, subject.platform);
+    if subject.torch.is_none() {
+        let versions = [Version::v2(11), Version::NEWEST, Version::v2(12)];
+        (matched, platform) =
+            best(versions.map(|version| Platform { version, ..platform }).to_vec());
+    }
+    let size_matters = subject.settings.expandable_segments && subject.was_full();
+    if size_matters && subject.allocator.total.is_none() && matched < subject.allocator.allocations
+    {
+        // The first guess allows 0.5 GiB outside the allocator. These go up to 1 GiB.
+        let totals = (0..32).map(|step| platform.device_total + step * 16 * MIB);
+        platform =
+            best(totals.map(|device_total| Platform { device_total, ..platform }).collect()).1;
+    }
+    platform
 }
 
 /// Differences of under 2% are noise, and leave runs in the order in which they were tried.

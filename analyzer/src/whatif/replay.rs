@@ -2,10 +2,10 @@
 
 use super::candidates::{Change, Trial};
 use super::steps::{self, Answer, Ask, Seen, Step};
-use super::subject::Subject;
+use super::subject::{Platform, Subject};
 use super::trend::Trend;
 use crate::allocator::settings::Settings;
-use crate::allocator::version::Version;
+
 use crate::simulator::{OutOfMemory, Request, Simulator, UNLIMITED};
 use ingcap::MemoryCap;
 use rayon::prelude::*;
@@ -84,16 +84,11 @@ pub(super) fn run_all(subject: &Subject, replays: &mut [Replay]) -> Seen {
 
 impl<'a> Replay<'a> {
     pub fn new(subject: &'a Subject<'a>, trial: &Trial, room: Room) -> Self {
-        Self::with_version(subject, trial, room, subject.version)
+        Self::on(subject, trial, room, subject.platform)
     }
 
-    pub fn with_version(
-        subject: &'a Subject<'a>,
-        trial: &Trial,
-        room: Room,
-        version: Version,
-    ) -> Self {
-        let total = if let Room::Card(size) = room { size } else { subject.device_total() };
+    pub fn on(subject: &'a Subject<'a>, trial: &Trial, room: Room, platform: Platform) -> Self {
+        let total = if let Room::Card(size) = room { size } else { platform.device_total };
         let mut settings = trial.settings.clone();
         if trial.recorded && subject.process.settings.len() > 1 {
             let start_ns = subject.allocator.start.at.time_ns;
@@ -110,7 +105,7 @@ impl<'a> Replay<'a> {
             room,
             change: trial.change,
             recorded: trial.recorded && subject.process.settings.len() > 1,
-            allocator: Simulator::new(settings, version, total),
+            allocator: Simulator::new(settings, platform.version, total),
             capacity: UNLIMITED,
             unseen: 0,
             served: 0,

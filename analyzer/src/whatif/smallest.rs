@@ -49,7 +49,8 @@ pub(super) fn fill(
     let recorded = subject.allocator.total.or(series.last().and_then(|sample| sample.capacity));
     let judged_on = card.or(recorded.filter(|_| subject.knows_capacity));
     let floor = seen.peak_live.min(UNLIMITED).saturating_sub(1);
-    let give_up = floor.max(subject.device_total()).saturating_mul(FURTHEST).min(UNLIMITED / 2);
+    let give_up =
+        floor.max(subject.platform.device_total).saturating_mul(FURTHEST).min(UNLIMITED / 2);
     let mut searches: Vec<Search> = (runs.iter())
         .map(|run| {
             // The answer must not contradict the run's own outcome.

@@ -13,8 +13,13 @@ use ingcap::Op;
 /// A driver may refuse a request although it reports this much more as free.
 pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
 
-/// A job holds 0.5 to 0.8 GiB outside the allocator, most of it CUDA's context.
-const USUAL_OUTSIDE: u64 = 666 * MIB;
+/// What the simulator must be told, and a snapshot does not say.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Platform {
+    pub version: Version,
+    /// Sets the address space of an expandable segment. A guess is never used as a capacity.
+    pub device_total: u64,
+}
 
 pub(super) struct Subject<'a> {
     pub recording: &'a Recording,
@@ -23,8 +28,7 @@ pub(super) struct Subject<'a> {
     pub process: &'a Process,
     /// The recorded version of PyTorch.
     pub torch: Option<Version>,
-    /// The version to simulate.
-    pub version: Version,
+    pub platform: Platform,
     /// One string with the effect of all that the job applied.
     pub conf: String,
     pub settings: Settings,
@@ -65,7 +69,10 @@ impl<'a> Subject<'a> {
             allocator,
             process,
             torch,
-            version: torch.unwrap_or(Version::NEWEST),
+            platform: Platform {
+                version: torch.unwrap_or(Version::NEWEST),
+                device_total: device_total(allocator),
+            },
             conf: merged_conf(texts()),
             fatal: allocator.fatal(),
             knows_capacity: allocator.series.iter().any(|sample| sample.capacity.is_some()),
@@ -128,15 +135,6 @@ impl<'a> Subject<'a> {
         self.allocator.peak_reserved.counters.reserved
     }
 
-    /// The device's size, which sets the address space of an expandable segment. A guess where
-    /// it was not recorded, and never used as a capacity.
-    pub fn device_total(&self) -> u64 {
-        let capacity = self.allocator.series.iter().filter_map(|sample| sample.capacity).max();
-        let about =
-            capacity.or(self.was_full().then(|| self.proven())).map(|bytes| bytes + USUAL_OUTSIDE);
-        self.allocator.total.or(about).unwrap_or(self.proven().max(1024 * GIB))
-    }
-
     /// The version whose parser reads settings: the most permissive, if it was not recorded.
     pub fn parser(&self) -> Version {
         self.torch.unwrap_or(Version::NEWEST)
@@ -173,6 +171,14 @@ impl<'a> Subject<'a> {
         }
         moment.strays.iter().for_each(|block| _ = add(block, 0, 0, false));
     }
+}
+
+/// Where it was not recorded: what filled the device and a CUDA context, or else plenty.
+fn device_total(allocator: &Allocator) -> u64 {
+    let peak = allocator.peak_reserved.counters.reserved;
+    let capacity = allocator.series.iter().filter_map(|sample| sample.capacity).max();
+    let full = capacity.or((allocator.retries.count > 0).then_some(peak));
+    allocator.total.or(full.map(|bytes| bytes + GIB / 2)).unwrap_or(peak.max(1024 * GIB))
 }
 
 /// An OOM while the device had room for the segment means that the job had limited itself.
