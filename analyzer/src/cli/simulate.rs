@@ -1,18 +1,20 @@
 //! `simulate`: replays a capture under other allocator settings.
 
+use super::reports::{Scope, analyse};
 use super::{Status, open, print, warn};
 use crate::allocator::version::Version;
 use crate::render::{plain, simulate};
-use crate::timeline::{Filter, Timeline};
-use crate::units::{parse_bytes, parse_duration};
+use crate::units::parse_bytes;
 use crate::whatif::{self, Change, Options};
-use anyhow::{Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish};
+use anyhow::Result;
 use rayon::prelude::*;
 use std::path::PathBuf;
-use std::time::Duration;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ingero-analyze simulate capture.ingcap
+  ingero-analyze simulate capture.ingcap --conf '' --conf expandable_segments:True
+  ingero-analyze simulate snapshot.pickle --capacity 40GiB")]
 pub(super) struct Args {
     /// A capture, a folder of them, or a PyTorch snapshot
     #[arg(required = true)]
@@ -27,18 +29,14 @@ pub(super) struct Args {
     /// Skip the search for the smallest capacity, which takes most of the time
     #[arg(long)]
     quick: bool,
-    /// Only the last part of the capture, such as 300s
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    since: Option<u64>,
-    /// Only this process
-    #[arg(long)]
-    pid: Option<u32>,
-    /// Only this device, as the process numbers it
-    #[arg(long)]
-    device: Option<u8>,
+    #[command(flatten)]
+    scope: Scope,
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Print Markdown, to paste into an issue
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
 }
 
 pub(super) fn run(args: Args) -> Result<Status> {
@@ -47,7 +45,6 @@ pub(super) fn run(args: Args) -> Result<Status> {
         whatif::check_conf(conf, Version::NEWEST)?;
     }
     let input = open(&args.input)?;
-    let filter = Filter { since_ns: args.since, pid: args.pid, device: args.device };
     let options = Options {
         changes: if args.conf.is_empty() { Change::ALL.to_vec() } else { Vec::new() },
         confs: args.conf,
@@ -55,33 +52,25 @@ pub(super) fn run(args: Args) -> Result<Status> {
         smallest_capacity: !args.quick,
     };
 
-    let spinner =
-        ProgressBar::new_spinner().with_message("Replaying").with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(Duration::from_millis(200));
-    let mut results = Vec::new();
-    for recording in &input.recordings {
-        let timeline = Timeline::build(recording, &filter, &|_| {})?;
-        let search = |allocator| whatif::search(recording, &timeline, allocator, &options);
-        results.extend(timeline.allocators.par_iter().map(search).collect::<Result<Vec<_>>>()?);
+    let results = analyse(&input.recordings, &args.scope.filter(), |analysis| {
+        let mut results = Vec::new();
+        for (recording, timeline) in &analysis.parts {
+            let search = |allocator| whatif::search(recording, timeline, allocator, &options);
+            results.extend(timeline.allocators.par_iter().map(search).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(results)
+    })?;
+    if !args.json {
+        let document = simulate::document(&results);
+        return print(&if args.markdown { document.to_markdown() } else { document.to_text() });
     }
-    drop(spinner);
-
-    let filtered = args.pid.is_some() || args.device.is_some() || args.since.is_some();
-    ensure!(
-        !results.is_empty(),
-        "nothing to replay: no process{} used GPU memory",
-        if filtered { " that --pid, --device and --since select" } else { " in the input" }
-    );
-    if args.json && results.iter().all(|result| result.unavailable.is_some()) {
-        results
-            .iter()
-            .flat_map(|result| &result.unavailable)
-            .take(1)
-            .for_each(|reason| warn(reason));
+    if results.iter().all(|result| result.unavailable.is_some()) {
+        warn(
+            results
+                .first()
+                .and_then(|result| result.unavailable.as_deref())
+                .unwrap_or(simulate::NOTHING),
+        );
     }
-    print(&if args.json {
-        plain::json(&simulate::json(&results))?
-    } else {
-        simulate::text(&results)
-    })
+    print(&plain::json(&simulate::json(&results))?)
 }

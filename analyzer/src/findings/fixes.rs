@@ -209,7 +209,7 @@ fn describe(run: &Run, what_if: &WhatIf) -> String {
 }
 
 /// A value may hold the job's own settings, and so text from the capture: it is quoted.
-fn export(conf: &str) -> String {
+pub(crate) fn export(conf: &str) -> String {
     if conf.is_empty() {
         "unset PYTORCH_CUDA_ALLOC_CONF PYTORCH_ALLOC_CONF".into()
     } else if conf.chars().all(|c| c.is_ascii_alphanumeric() || "_:,.".contains(c)) {

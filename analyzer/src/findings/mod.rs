@@ -20,7 +20,7 @@ mod stream_pools;
 
 pub(crate) use case::Case;
 pub(crate) use culprits::{Culprit, Share, by_line};
-pub(crate) use fixes::{Fix, leave_untested, test_fixes};
+pub(crate) use fixes::{Fix, export, leave_untested, test_fixes};
 pub(crate) use fragmentation::onset_ns;
 pub(crate) use host_contention::killed;
 

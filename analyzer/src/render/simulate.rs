@@ -1,12 +1,14 @@
 //! The results of `simulate`, as a ranked table and as JSON.
 
-use super::plain::plain;
+use super::document::{Document, Tone};
 use super::table::Table;
+use crate::findings::export;
 use crate::units::{bytes, count};
 use crate::whatif::{Outcome, Run, WhatIf};
 use serde::Serialize;
 
-const WIDTH: usize = 100;
+pub(crate) const NOTHING: &str =
+    "No process in the input used GPU memory, so there is nothing to replay.";
 
 #[derive(Serialize)]
 pub(crate) struct Json<'a> {
@@ -32,6 +34,7 @@ struct JsonRun<'a> {
     headroom_bytes: Option<i64>,
     spare_at_oom_bytes: Option<u64>,
     retries: u64,
+    caught_ooms: u64,
     driver_calls: u64,
     smallest_capacity_bytes: Option<u64>,
     side_effects: &'a [String],
@@ -95,34 +98,57 @@ fn json_run<'a>(result: &WhatIf, run: &'a Run) -> JsonRun<'a> {
         headroom_bytes: run.headroom,
         spare_at_oom_bytes: run.spare_at_oom,
         retries: run.retries,
+        caught_ooms: run.caught_ooms,
         driver_calls: run.driver_calls,
         smallest_capacity_bytes: run.smallest_capacity,
         side_effects: &run.side_effects,
     }
 }
 
-pub(crate) fn text(results: &[WhatIf]) -> String {
-    results.iter().map(section).collect::<Vec<_>>().join("\n")
+pub(crate) fn document(results: &[WhatIf]) -> Document {
+    let mut document = Document::default();
+    if results.is_empty() {
+        document.text(NOTHING);
+    }
+    results.iter().for_each(|result| section(&mut document, result));
+    document
 }
 
-fn section(result: &WhatIf) -> String {
+fn section(document: &mut Document, result: &WhatIf) {
     // A snapshot has no pid.
-    let mut out = match result.pid {
+    let who = match result.pid {
         0 => format!("Device {}", result.device),
         pid => format!("Process {pid}, device {}", result.device),
     };
     if let Some(reason) = &result.unavailable {
-        return format!("{out}\n{}", paragraph(reason, ""));
+        document.heading(Tone::Plain, who);
+        return document.text(reason);
     }
-    out += &result.limit.map_or(": capacity unknown".to_owned(), |limit| {
-        format!(": {} for PyTorch's allocator", bytes(limit))
-    });
-    out += &format!(
-        "\nUnder the recorded settings, replay puts {} of {} allocations at their recorded addresses.\n\n",
+    let room = result.limit.map(|limit| format!("PyTorch's allocator may hold {}", bytes(limit)));
+    document
+        .heading(Tone::Plain, format!("{who}: {}", room.as_deref().unwrap_or("capacity unknown")));
+    document.text(format!(
+        "Under the recorded settings, replay puts {} of {} allocations at their recorded addresses.",
         count(result.fidelity.matched),
         count(result.fidelity.allocations)
-    );
+    ));
+    document.table(table(result));
+    conclude(document, result);
 
+    let cut_short = (result.died && result.runs.iter().any(|run| run.smallest_capacity.is_some()))
+        .then(|| "The recording ends where the job died, so a smallest capacity covers only the requests up to there.".to_owned());
+    let caveats = result.caveats.iter().cloned().chain(cut_short).collect();
+    for (title, lines) in
+        [("Why marginal", marginal_reasons(result)), ("How far to trust this", caveats)]
+    {
+        if !lines.is_empty() {
+            document.heading(Tone::Plain, title);
+            document.bullets(&lines);
+        }
+    }
+}
+
+fn table(result: &WhatIf) -> Table {
     let mut table = Table::new(&[
         "Outcome",
         ">Peak reserved",
@@ -132,33 +158,20 @@ fn section(result: &WhatIf) -> String {
         ">Smallest capacity",
         "Settings",
     ]);
+    let signed =
+        |left: i64| format!("{}{}", if left < 0 { "-" } else { "" }, bytes(left.unsigned_abs()));
     for run in result.runs.iter().chain(&result.changes) {
-        let headroom = |left: i64| {
-            format!("{}{}", if left < 0 { "-" } else { "" }, bytes(left.unsigned_abs()))
-        };
         table.row([
             run.outcome.name().to_owned(),
             bytes(run.peak_reserved),
-            run.headroom.map_or("unknown".to_owned(), headroom),
+            run.headroom.map_or("unknown".to_owned(), signed),
             count(run.retries),
             count(run.driver_calls),
             run.smallest_capacity.map_or("-".to_owned(), bytes),
             label(result, run),
         ]);
     }
-    out += &table.to_text("  ");
-    out += "\n";
-    out += &conclusion(result);
-    out += &marginal_reasons(result);
-    let cut_short = "The recording ends where the job died, so the smallest capacity covers only the requests up to there.";
-    let sized = result.died && result.runs.iter().any(|run| run.smallest_capacity.is_some());
-    let notes: Vec<_> =
-        result.caveats.iter().map(String::as_str).chain(sized.then_some(cut_short)).collect();
-    if !notes.is_empty() {
-        out += "\nHow far to trust this:\n";
-        out.extend(notes.iter().map(|note| paragraph(note, "  - ")));
-    }
-    out
+    table
 }
 
 fn label(result: &WhatIf, run: &Run) -> String {
@@ -171,39 +184,40 @@ fn label(result: &WhatIf, run: &Run) -> String {
     }
 }
 
-fn conclusion(result: &WhatIf) -> String {
+fn conclude(document: &mut Document, result: &WhatIf) {
     let fits = |run: &&Run| run.outcome == Outcome::Fits;
-    if result.runs.iter().filter(fits).any(|run| run.recorded) {
-        return "The recorded requests fit with the job's own settings.\n".to_owned();
-    }
     let setting = result.runs.iter().find(fits);
-    let mut out = match (setting, result.runs.first().map(|run| run.outcome)) {
-        (Some(_), _) => String::new(),
-        (None, Some(Outcome::Marginal)) => "No setting tried is sure to help.\n".to_owned(),
-        (None, _) => "No setting tried helps.\n".to_owned(),
-    };
-    let Some(best) = setting.or(result.changes.iter().find(fits)) else { return out };
+    let as_good =
+        |own: &Run| own.recorded && setting.is_some_and(|best| best.caught_ooms == own.caught_ooms);
+    if result.runs.iter().filter(fits).any(as_good) {
+        return document
+            .heading(Tone::Good, "The recorded requests fit with the job's own settings.");
+    }
+    match result.runs.first().map(|run| run.outcome) {
+        Some(Outcome::Fits) => {}
+        Some(Outcome::Marginal) => {
+            document.heading(Tone::Warning, "No setting tried is sure to help.")
+        }
+        _ => document.heading(Tone::Bad, "No setting tried helps."),
+    }
+    let Some(best) = setting.or(result.changes.iter().find(fits)) else { return };
     let spare = best
         .spare_at_oom
         .map(|spare| format!(", and gets past the OOM with {} to spare", bytes(spare)));
-    let what =
-        best.change.map_or("This".to_owned(), |change| format!("If you {}, it", change.advice()));
-    out += &format!("{what} fits in replay{}", spare.unwrap_or_default());
-    if best.change.is_some() && best.conf == result.recorded_conf {
-        out += ".\n";
-    } else {
-        let quoted = plain(&best.conf).replace('\'', r"'\''");
-        out += &format!(":\n\n  export PYTORCH_CUDA_ALLOC_CONF='{quoted}'\n");
+    document.heading(Tone::Good, format!("This fits in replay{}.", spare.unwrap_or_default()));
+    if let Some(change) = best.change {
+        document.field("In the code", change.advice());
+    }
+    if best.conf != result.recorded_conf {
+        document.command("Set", export(&best.conf));
     }
     if !best.side_effects.is_empty() {
-        out += "\n";
-        out += &paragraph(&best.side_effects.join(" "), "");
+        document.field("Mind", best.side_effects.join(" "));
     }
-    out
 }
 
 /// Runs that share a reason share a line.
-fn marginal_reasons(result: &WhatIf) -> String {
+fn marginal_reasons(result: &WhatIf) -> Vec<String> {
     let mut groups: Vec<(&str, Vec<String>)> = Vec::new();
     for run in
         result.runs.iter().chain(&result.changes).filter(|run| run.outcome == Outcome::Marginal)
@@ -215,20 +229,8 @@ fn marginal_reasons(result: &WhatIf) -> String {
         }
     }
     let line = |(reason, labels): &(&str, Vec<String>)| match labels.len() {
-        1 | 2 => paragraph(&format!("{}: {reason}.", labels.join(" and ")), "  - "),
-        all => paragraph(&format!("{} and {} more: {reason}.", labels[0], all - 1), "  - "),
+        1 | 2 => format!("{}: {reason}.", labels.join(" and ")),
+        all => format!("{} and {} more: {reason}.", labels[0], all - 1),
     };
-    let lines: String = groups.iter().map(line).collect();
-    if lines.is_empty() { lines } else { format!("\nWhy marginal:\n{lines}") }
-}
-
-fn paragraph(text: &str, bullet: &str) -> String {
-    let indent = " ".repeat(bullet.len());
-    let options = textwrap::Options::new(WIDTH)
-        .initial_indent(bullet)
-        .subsequent_indent(&indent)
-        .word_separator(textwrap::WordSeparator::AsciiSpace)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation)
-        .break_words(false);
-    textwrap::fill(&plain(text), options) + "\n"
+    groups.iter().map(line).collect()
 }

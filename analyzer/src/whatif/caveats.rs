@@ -35,7 +35,7 @@ pub(super) fn list(
         "The replay gets past the OOM even under the recorded settings, so it cannot show that another setting is what helps.",
     );
     add(
-        subject.began_late() || subject.is_partial(),
+        subject.began_late() || subject.partial,
         "The recording begins mid-run. For other settings, the tensors alive then are laid out afresh, without the fragmentation that came before, so the figures are optimistic. Record from the job's start to remove this doubt.",
     );
     add(

@@ -1,6 +1,6 @@
 //! What would have happened: replays one allocator's recorded requests under other settings.
 //!
-//! `subject` gathers what the timeline knows, `steps` turns events into requests, `replay` feeds
+//! `subject` gathers what the timeline knows, `translate` turns events into `steps`, `replay` feeds
 //! them to one simulator for each trial, and `verdict` decides how much a replay may promise.
 
 mod candidates;
@@ -11,6 +11,7 @@ mod steps;
 mod subject;
 #[cfg(test)]
 mod tests;
+mod translate;
 mod trend;
 mod verdict;
 
@@ -92,6 +93,8 @@ pub(crate) struct Run {
     /// What was left, in the same sense, after serving the request that the job died on.
     pub spare_at_oom: Option<u64>,
     pub retries: u64,
+    /// How many of the OOMs that the job caught still happen.
+    pub caught_ooms: u64,
     /// Segments obtained and given back, and ranges mapped and unmapped.
     pub driver_calls: u64,
     /// In the terms of [`Options::capacity`].
@@ -144,6 +147,9 @@ pub(crate) fn search(
     replays.extend(trials.iter().filter(|t| !is_fact(t)).map(|t| Replay::new(&subject, t, room)));
     let seen = replay::run_all(&subject, &mut replays);
 
+    if seen.overflowed {
+        return Ok(WhatIf { unavailable: Some(subject::TOO_BIG.to_owned()), ..result });
+    }
     let (guided, mut others) = (&replays[0], replays[2..].iter());
     result.fidelity = Fidelity { allocations: seen.allocations, matched: guided.matched };
     let judge = Judge::new(&subject, result.fidelity, guided, &replays[1]);
@@ -222,5 +228,11 @@ fn rank(runs: &mut [Run], limit: Option<u64>) {
             .unwrap_or(-(run.peak_reserved as i64))
     };
     let best = runs.iter().map(room).max().unwrap_or(0);
-    runs.sort_by_key(|run| (run.outcome, best.abs_diff(room(run)) / (scale / 50).max(1)));
+    runs.sort_by_key(|run| {
+        (
+            run.outcome,
+            if run.outcome == Outcome::Fails { 0 } else { run.caught_ooms },
+            best.abs_diff(room(run)) / (scale / 50).max(1),
+        )
+    });
 }

@@ -1,8 +1,9 @@
 //! One trial's run through the recorded requests.
 
 use super::candidates::{Change, Trial};
-use super::steps::{self, Answer, Ask, Seen, Step};
+use super::steps::{Answer, Ask, Seen, Step};
 use super::subject::{Platform, Subject};
+use super::translate;
 use super::trend::Trend;
 use crate::allocator::settings::Settings;
 
@@ -54,8 +55,8 @@ pub(super) struct Replay<'a> {
     pub stretch: u64,
     /// The most cache that stood in the way of what someone else took.
     pub crowding: u64,
-    /// Caught OOMs that did not happen in this replay.
-    pub avoided_ooms: u64,
+    /// OOMs that the job caught, and that happen in this replay too.
+    pub caught_ooms: u64,
     pub peak_reserved: u64,
     pub peak_needed: u64,
     /// Of what is idle and cannot be given back.
@@ -68,7 +69,7 @@ pub(super) struct Replay<'a> {
 
 /// Runs replays side by side, decoding the recording once.
 pub(super) fn run_all(subject: &Subject, replays: &mut [Replay]) -> Seen {
-    steps::read(subject, |steps| {
+    translate::read(subject, |steps| {
         replays.par_iter_mut().with_max_len(1).for_each(|replay| {
             for step in steps {
                 if replay.stop.is_some() {
@@ -114,7 +115,7 @@ impl<'a> Replay<'a> {
             stop: None,
             stretch: 0,
             crowding: 0,
-            avoided_ooms: 0,
+            caught_ooms: 0,
             peak_reserved: 0,
             peak_needed: 0,
             waste: Trend::default(),
@@ -141,7 +142,8 @@ impl<'a> Replay<'a> {
         let known = self.room != Room::Recorded
             || self.subject.knows_capacity
             || self.subject.allocator.cap_bytes().is_some();
-        known.then(|| self.allocator.limit().min(self.capacity))
+        let guessed = self.subject.hidden_cap.is_some() && self.change != Some(Change::NoFraction);
+        (known && !guessed).then(|| self.allocator.limit().min(self.capacity))
     }
 
     pub fn driver_calls(&self) -> u64 {
@@ -231,6 +233,7 @@ impl<'a> Replay<'a> {
             address = self.allocator.alloc(ask.key, &request);
         }
         self.matched += u64::from(address.is_ok_and(|address| ask.answer == Answer::At(address)));
+        self.caught_ooms += u64::from(ask.answer == Answer::Caught);
         if !served {
             self.allocator.free(ask.key);
         }
@@ -246,11 +249,9 @@ impl<'a> Replay<'a> {
         loop {
             self.allocator.set_capacity(self.usable());
             match (self.allocator.alloc(ask.key, &request), ask.answer) {
-                (Ok(_), Answer::Caught) => {
-                    self.avoided_ooms += 1;
-                    return self.allocator.free(ask.key);
-                }
-                (Err(_), Answer::Caught) => return,
+                // How long the job would have kept it is unknown.
+                (Ok(_), Answer::Caught) => return self.allocator.free(ask.key),
+                (Err(_), Answer::Caught) => return self.caught_ooms += 1,
                 (Ok(_), _) => break,
                 (Err(OutOfMemory { short_by }), _) if self.may_stretch(short_by) => {
                     self.stretch += short_by.max(self.capacity / READING_ERROR / 4);

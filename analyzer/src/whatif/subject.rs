@@ -13,6 +13,10 @@ use ingcap::Op;
 /// A driver may refuse a request although it reports this much more as free.
 pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
 
+/// Every replay holds each live tensor, so this bounds memory.
+pub(super) const MOST_TENSORS: usize = 1 << 20;
+pub(super) const TOO_BIG: &str = "The recording has more tensors alive at once, or more streams and pools, than can be replayed.";
+
 /// What the simulator must be told, and a snapshot does not say.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Platform {
@@ -36,6 +40,8 @@ pub(super) struct Subject<'a> {
     pub fatal: Option<&'a Failure>,
     /// Whether the capture shows how much the allocator could have got.
     pub knows_capacity: bool,
+    /// Whether some memory lies in segments that the capture never saw.
+    pub partial: bool,
     /// The highest that a memory fraction can have been, if an OOM shows one that was not recorded.
     pub hidden_cap: Option<u64>,
     /// The layout where the replay starts.
@@ -44,6 +50,7 @@ pub(super) struct Subject<'a> {
     pub tensors: Vec<Inherited>,
     /// What was in use there and never seen.
     pub unseen: u64,
+    too_big: bool,
 }
 
 /// A block that was in use when the recording began.
@@ -76,15 +83,26 @@ impl<'a> Subject<'a> {
             conf: merged_conf(texts()),
             fatal: allocator.fatal(),
             knows_capacity: allocator.series.iter().any(|sample| sample.capacity.is_some()),
+            partial: allocator
+                .series
+                .iter()
+                .any(|sample| sample.peak.partial || sample.last.partial),
             hidden_cap: hidden_cap(allocator, &settings),
             settings,
             segments: Vec::new(),
             tensors: Vec::new(),
             unseen: 0,
+            too_big: false,
         };
         if subject.began_late() {
             let start = timeline.moments(recording, &[(allocator, allocator.start.at)]);
-            start.iter().for_each(|moment| subject.inherit(moment));
+
+            match start.first() {
+                Some(moment) if moment.used().count() + moment.segments.len() <= MOST_TENSORS => {
+                    subject.inherit(moment)
+                }
+                _ => subject.too_big = true,
+            }
         }
         subject
     }
@@ -94,6 +112,8 @@ impl<'a> Subject<'a> {
             Some(
                 "The job used the cudaMallocAsync backend, which leaves placement to the driver and cannot be replayed.",
             )
+        } else if self.too_big {
+            Some(TOO_BIG)
         } else if !self.allocator.has_tensors {
             Some(
                 "The capture holds no events of PyTorch's allocator, so there is nothing to replay. Record at --level tensor.",
@@ -107,11 +127,6 @@ impl<'a> Subject<'a> {
 
     pub fn began_late(&self) -> bool {
         self.allocator.start.counters.reserved > 0
-    }
-
-    /// Whether some memory lies in segments that the capture never saw.
-    pub fn is_partial(&self) -> bool {
-        self.allocator.series.iter().any(|sample| sample.peak.partial || sample.last.partial)
     }
 
     pub fn lost_events(&self) -> bool {

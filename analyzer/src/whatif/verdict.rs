@@ -40,10 +40,7 @@ impl<'a> Judge<'a> {
     }
 
     pub fn recorded_limit(&self) -> Option<u64> {
-        self.guided
-            .limit()
-            .filter(|_| self.control.limit().is_some())
-            .map(|limit| limit.min(self.subject.hidden_cap.unwrap_or(limit)))
+        self.control.limit().and(self.guided.limit())
     }
 
     pub fn matches_poorly(&self) -> bool {
@@ -71,7 +68,7 @@ impl<'a> Judge<'a> {
         Run {
             outcome: Outcome::Fails,
             reason: Some(format!("the job died on a request for {}", bytes(fatal.event.size))),
-            headroom: same_stop.map(shortfall),
+            headroom: self.recorded_limit().and(same_stop).map(shortfall),
             spare_at_oom: None,
             peak_reserved,
             ..run
@@ -101,8 +98,9 @@ impl<'a> Judge<'a> {
             reason: None,
             peak_reserved: replay.peak_reserved,
             headroom: replay.limit().map(|_| headroom).filter(|&left| left != i64::MAX),
-            spare_at_oom: replay.spare_at_oom,
+            spare_at_oom: replay.limit().and(replay.spare_at_oom),
             retries: replay.allocator.stats().retries,
+            caught_ooms: replay.caught_ooms,
             driver_calls: replay.driver_calls(),
             smallest_capacity: None,
             side_effects: side_effects(self.subject, trial, replay.driver_calls(), recorded_calls),
@@ -133,7 +131,7 @@ impl<'a> Judge<'a> {
 
     /// Why no replay of this recording can promise a fit.
     fn distrust(&self, trial: &Trial) -> Option<String> {
-        let reason = if self.subject.is_partial() {
+        let reason = if self.subject.partial {
             "part of the memory was laid out before recording began"
         } else if self.loss_matters() {
             "events were lost, so the replay may lack tensors"

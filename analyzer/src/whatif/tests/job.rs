@@ -60,7 +60,7 @@ impl Job {
         self.writer.note(self.now_ns, note).unwrap();
     }
 
-    fn write(&mut self, op: Op, event: Event) {
+    pub fn write(&mut self, op: Op, event: Event) {
         self.now_ns += SECOND;
         self.writer
             .event(&Event { op, time_ns: self.now_ns, pid: PID, device: Some(0), ..event })

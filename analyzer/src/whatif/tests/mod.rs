@@ -4,7 +4,7 @@ use super::Outcome::{Fails, Fits, Marginal};
 use super::*;
 use crate::simulator::OutOfMemory;
 use crate::units::MIB;
-use ingcap::{Lost, Note};
+use ingcap::{Event, Lost, Note, Op};
 use job::{CARD_MIB, Ended, Job};
 use std::collections::BTreeMap;
 
@@ -108,7 +108,7 @@ fn a_caught_oom_is_no_failure() {
     };
     let result = record(Job::new(""), script, &Options::default());
     assert!(!result.died && result.runs.iter().all(|run| run.outcome == Fits));
-    assert_eq!(result.fidelity.matched, 21);
+    assert_eq!((result.fidelity.matched, run(&result, EXPANDABLE).caught_ooms), (21, 1));
     assert!(result.caveats[0].contains("caught 1 OOM"));
 }
 
@@ -268,4 +268,35 @@ fn broken_promises_are_rare() {
     let counts = predictions(200, 5000);
     println!("{counts:?}");
     assert!(50 * counts.get(&(Fits, false)).unwrap_or(&0) < counts[&(Fits, true)]);
+}
+
+#[test]
+fn nonsense_events_give_a_result() {
+    let confs = [
+        "",
+        EXPANDABLE,
+        "max_split_size_mb:99999999999999999,roundup_power2_divisions:4",
+        "large_segment_size_mb:-1,expandable_segments:True",
+    ];
+    let numbers = [0, 1, 512, MIB, 2 * MIB, 20 * MIB, 40 * MIB, 1 << 40, 1 << 57, u64::MAX];
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut job = Job::on(confs[rng.usize(..confs.len())], "2.16.0");
+        job.since_ns = rng.bool().then_some(30 * crate::units::SECOND);
+        for _ in 0..60 {
+            let op = if rng.u8(..8) == 0 {
+                Op::ALL[rng.usize(..Op::ALL.len())]
+            } else {
+                Op::from_code(rng.u16(1..12))
+            };
+            let [address, size] = [(); 2].map(|()| numbers[rng.usize(..numbers.len())]);
+            let (stream, pool, result) = (rng.u64(..2), rng.u64(..3), 2 * rng.i32(0..2));
+            job.write(op, Event { address, size, stream, pool, result, ..Event::default() });
+        }
+        job.write(Op::Alloc, Event::default());
+        let capacity = rng.bool().then(|| numbers[rng.usize(1..8)]);
+        let options = Options { capacity, smallest_capacity: seed % 10 == 0, ..everything() };
+        let result = job.what_if(Err(OutOfMemory { short_by: 0 }), &options).unwrap();
+        assert!(!result.runs.is_empty() && result.fidelity.matched <= result.fidelity.allocations);
+    }
 }
