@@ -91,7 +91,7 @@ fn list_remains(shared: &Shared, keep_names: bool) {
         let listed: Vec<&str> = names.iter().take(LISTED).map(String::as_str).collect();
         match names.len() {
             0 => {}
-            ..=LISTED => tell(&format!("  {label}: {}", listed.join(", "))),
+            1..=LISTED => tell(&format!("  {label}: {}", listed.join(", "))),
             all => tell(&format!("  {label}: {} and {} more", listed.join(", "), all - LISTED)),
         }
     };
