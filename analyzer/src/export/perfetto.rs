@@ -46,6 +46,8 @@ struct Trace<'a> {
 /// One device's counters. Each stretch of events gives its highest point and its last.
 #[derive(Default)]
 struct Track {
+    /// The state before the first event that is shown.
+    opening: Option<Levels>,
     events: u64,
     peak: Option<(u64, Levels)>,
     last: (u64, Levels),
@@ -60,6 +62,7 @@ impl Trace<'_> {
         let stretch = events / COUNTER_STRETCHES + 1;
         let mut tracks: BTreeMap<(u32, u8), Track> = BTreeMap::new();
         let (mut names, mut gpus) = (BTreeMap::new(), BTreeMap::new());
+        let start_ns = from_ns.max(recording.time_ns().0);
         let mut open_segments = BTreeSet::new();
         follow(recording, from_ns, |step, symbols| match step {
             Step::Note(_, Note::Process(process)) => {
@@ -80,10 +83,12 @@ impl Trace<'_> {
                 let key = (event.pid, event.device.unwrap_or(0));
                 let track = tracks.entry(key).or_default();
                 track.has_tensors |= event.op == Op::Alloc;
+                let levels = [counters.allocated, counters.reserved, direct];
                 if restated || event.time_ns < from_ns {
+                    track.opening = track.written.iter().all(Option::is_none).then_some(levels);
                     return Ok(());
                 }
-                let levels = [counters.allocated, counters.reserved, direct];
+                self.open(key, track, start_ns)?;
                 track.last = (event.time_ns, levels);
                 if track.peak.is_none_or(|(_, peak)| levels[0] > peak[0]) {
                     track.peak = Some(track.last);
@@ -98,6 +103,7 @@ impl Trace<'_> {
             Step::Note(..) => Ok(()),
         })?;
         for (key, mut track) in tracks {
+            self.open(key, &mut track, start_ns)?;
             self.flush(key, &mut track)?;
         }
         for (own, pid) in self.pids.clone() {
@@ -107,6 +113,12 @@ impl Trace<'_> {
             )?;
         }
         Ok(())
+    }
+
+    fn open(&mut self, key: (u32, u8), track: &mut Track, start_ns: u64) -> Result<()> {
+        let Some(levels) = track.opening.take() else { return Ok(()) };
+        (track.peak, track.last) = (Some((start_ns, levels)), (start_ns, levels));
+        self.flush(key, track)
     }
 
     fn flush(&mut self, (pid, device): (u32, u8), track: &mut Track) -> Result<()> {

@@ -53,6 +53,12 @@ pub(super) fn to_start(device: &mut Device) -> Start {
         }
     }
 
+    // A full trace drops its oldest entries, and so may begin between the two steps of an ordinary
+    // free. That block was not waiting for anything.
+    if let Some(first) = device.trace.first().filter(|first| first.op == Op::FreeCompleted) {
+        blocks.entry(first.address).and_modify(|block| block.flags = Flags::NONE);
+    }
+
     let mut blocks: Vec<Event> = blocks.into_values().collect();
     blocks.sort_unstable_by_key(|block| block.address);
     measure_room(&mut blocks, &segments);

@@ -102,8 +102,8 @@ fn the_start_is_found_by_running_backwards() {
     let found = converted(json!({
         "segments": [segment(0, &[("active_allocated", 4), ("active_allocated", 6), ("inactive", 10)])],
         "device_traces": [[
-            entry("free_completed", 4, 2),
             entry("free_requested", 100, 30), entry("free_completed", 100, 30),
+            entry("free_completed", 4, 2),
             entry("segment_free", 100, 30),
             entry("alloc", 4, 6),
         ]],
@@ -114,6 +114,15 @@ fn the_start_is_found_by_running_backwards() {
     let details: Vec<_> = found.start[2..].iter().map(|b| (b.flags, b.aux / MIB)).collect();
     assert_eq!(details, [(Flags::SIZED, 4), (Flags::PENDING, 16), (Flags::NONE, 30)]);
     assert!(found.missing.contains(&Missing::Start));
+}
+
+#[test]
+fn a_trace_that_begins_inside_a_free_shows_nothing_pending() {
+    let found = converted(json!({
+        "segments": [segment(0, &[("inactive", 20)])],
+        "device_traces": [[entry("free_completed", 0, 4)]],
+    }));
+    assert_eq!((found.start[1].op, found.start[1].flags), (Op::Alloc, Flags::NONE));
 }
 
 #[test]
