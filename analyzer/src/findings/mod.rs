@@ -141,6 +141,9 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
     let mut findings: Vec<Finding> = detectors.iter().filter_map(|detect| detect(case)).collect();
     // Plain shortage is what remains when nothing else explains the trouble.
     findings.extend(capacity::detect(case, &findings));
+    if case.timeline.lacks_totals(case.allocator) {
+        findings.retain(|f| matches!(f.kind, Kind::Leak | Kind::Sawtooth | Kind::PendingFrees));
+    }
     // These two refuse a request that the GPU could have served, so the rest only follows from them.
     let refuses =
         |finding: &Finding| matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver);

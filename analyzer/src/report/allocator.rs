@@ -90,8 +90,10 @@ impl AllocatorReport {
         let Case { timeline, allocator, process, .. } = *case;
         let (fatal, crux, focus) = (allocator.fatal(), allocator.crux(), allocator.focus());
         let tensors = |bytes: u64| allocator.has_tensors.then_some(bytes);
-        let laid_out =
-            |moment: &Moment, bytes: u64| tensors(bytes).filter(|_| !moment.counters.partial);
+        let whole = !timeline.lacks_totals(allocator);
+        let laid_out = |moment: &Moment, bytes: u64| {
+            tensors(bytes).filter(|_| whole && !moment.counters.partial)
+        };
         let largest = |moment: &Moment| laid_out(moment, moment.largest_hole(|_| true));
         let started = timeline.capture.as_ref().map_or(0, |capture| capture.started_unix_ns);
         Self {
@@ -130,7 +132,10 @@ impl AllocatorReport {
                     time_ns: crux.at.time_ns,
                     total_bytes: ledger.total,
                     largest_free_block_bytes: largest(&case.crux),
-                    rows: rows(&ledger, allocator.has_tensors || allocator.own_calls == 0),
+                    rows: rows(
+                        &ledger,
+                        whole && (allocator.has_tensors || allocator.own_calls == 0),
+                    ),
                 }
             },
             fragmentation: laid_out(&case.crux, 0).map(|_| Fragmentation {

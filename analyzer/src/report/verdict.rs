@@ -103,6 +103,7 @@ fn all_clear(analysis: &Analysis, case: &Case, report: &AllocatorReport) -> Verd
     let stateless = case.timeline.lacks(case.allocator, Missing::Trace);
     let whole = analysis.losses().is_empty()
         && case.allocator.has_tensors
+        && !case.timeline.lacks_totals(case.allocator)
         && !report.ledger.rows.iter().any(|row| row.name == "unknown");
     let headline = match (stateless, whole) {
         (true, _) => "The snapshot shows one moment, and cannot tell whether a request failed.",

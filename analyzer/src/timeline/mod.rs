@@ -221,6 +221,11 @@ impl Timeline {
             .any(|c| c.missing == missing)
     }
 
+    /// A snapshot without segments gives no totals: it shows only what its trace touches.
+    pub fn lacks_totals(&self, allocator: &Allocator) -> bool {
+        self.source() == Source::Snapshot && self.lacks(allocator, Missing::Segments)
+    }
+
     /// Innermost first.
     pub fn frames(&self, stack: StackId) -> Vec<Frame<'_>> {
         self.symbols.frames(stack).collect()
