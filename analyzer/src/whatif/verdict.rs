@@ -139,6 +139,12 @@ impl<'a> Judge<'a> {
             "the replay matches the recording poorly"
         } else if !self.reproduces_the_end() && self.subject.fatal.is_some() {
             "the replay also gets past the OOM under the settings that died"
+        } else if self.subject.began_late()
+            && self.subject.was_full()
+            && self.subject.fatal.is_none()
+            && !trial.recorded
+        {
+            "the job filled the GPU, and the replay starts mid-run from a tidier layout than it would have had"
         } else if self.subject.hidden_cap.is_some() && trial.change != Some(Change::NoFraction) {
             "the job seems to have a memory fraction, whose value was not recorded"
         } else {
