@@ -28,7 +28,7 @@ pub use holdings::Holdings;
 pub use live::Live;
 pub use note::*;
 pub use rewrite::Editor;
-pub use scan::{ChunkRef, Damage, Scan, scan};
+pub use scan::{ChunkRef, Damage, MAX_CHUNKS, Scan, scan};
 pub use symbols::{Frame, MAX_STACK_DEPTH, StackId, StringId, Symbols};
 pub use writer::Writer;
 

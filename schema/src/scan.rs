@@ -5,6 +5,9 @@ use crate::{Error, Header, SIGNATURE};
 use memchr::memmem;
 use std::ops::Range;
 
+/// The most that [`scan`] finds in one file: over three weeks at a chunk a second.
+pub const MAX_CHUNKS: usize = 1 << 21;
+
 /// A chunk with a sound header. Its body is checked when it is decoded.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ChunkRef {
@@ -32,6 +35,12 @@ pub fn scan(bytes: &[u8]) -> Scan {
     let mut found = Scan::default();
     let mut offset = 0;
     while offset < bytes.len() {
+        if found.chunks.len() == MAX_CHUNKS {
+            let limit = MAX_CHUNKS as u64;
+            let cause = Error::OverLimit { what: "the count of chunks", found: limit + 1, limit };
+            found.damage.push(Damage { bytes: offset..bytes.len(), cause });
+            break;
+        }
         match chunk_at(bytes, offset) {
             Ok(chunk) => {
                 offset = chunk.body.end;
@@ -60,8 +69,10 @@ fn chunk_at(bytes: &[u8], offset: usize) -> Result<ChunkRef, Error> {
     let followed = body.end == bytes.len() || Header::parse(&bytes[body.end..]).is_ok();
     if !followed {
         let reach = bytes.len().min(body.end + SIGNATURE_OFFSET + SIGNATURE.len() - 1);
-        if next_candidate(&bytes[..reach], body.start).is_some() {
-            crate::header::verify(&bytes[body.clone()], header.checksum)?;
+        let next = |from| next_candidate(&bytes[..reach], from);
+        let mut inside = std::iter::successors(next(body.start), |&start| next(start + 1));
+        if inside.any(|start| Header::parse(&bytes[start..]).is_ok()) {
+            return Err(Error::Truncated);
         }
     }
     Ok(ChunkRef { header, offset, body })

@@ -31,7 +31,7 @@ impl Loader {
             let outcome = self.stream(&inner, &mut budget.meter(&mut member), budget, depth + 1);
             // This is how `torch.save` lays its files out. It may have been given a snapshot.
             if path.ends_with("/data.pkl") {
-                return outcome.map_err(|_| Refusal::Foreign(sniff::CHECKPOINT));
+                return outcome.map_err(|_| Refusal::foreign(sniff::CHECKPOINT));
             }
             self.member(&inner, outcome)?;
         }

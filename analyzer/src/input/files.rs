@@ -11,8 +11,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(super) const STDIN: &str = "standard input";
+const UNKNOWN: &str = "this is not a capture or a PyTorch memory snapshot";
 const MAX_ARCHIVE_DEPTH: usize = 3;
 const MAX_FOLDER_DEPTH: usize = 4;
+/// Many small files would add up, so past this much, all are mapped.
+const MAX_HELD_BYTES: usize = 64 << 20;
 const MAX_FILES: usize = 50_000;
 
 /// Bytes in the capture format.
@@ -26,6 +29,7 @@ pub(super) struct Loader {
     pub parts: Vec<Part>,
     pub warnings: Vec<String>,
     files: usize,
+    bytes: usize,
 }
 
 /// Why a file gave nothing.
@@ -33,14 +37,18 @@ pub(super) struct Loader {
 pub(super) enum Refusal {
     /// Not ours at all, so a folder or archive may hold it without remark.
     #[error("{0}")]
-    Foreign(&'static str),
+    Foreign(String),
     #[error("{0}")]
     Broken(String),
     #[error("{0}")]
     OverLimit(String),
 }
 
-const UNKNOWN: Refusal = Refusal::Foreign("this is not a capture or a PyTorch memory snapshot");
+impl Refusal {
+    pub fn foreign(why: impl ToString) -> Self {
+        Self::Foreign(why.to_string())
+    }
+}
 
 impl From<io::Error> for Refusal {
     fn from(error: io::Error) -> Self {
@@ -104,12 +112,13 @@ impl Loader {
         let (kind, budget) = (sniff::kind(&head(&mut file)?), Budget::for_file(metadata.len()));
         file.rewind()?;
         match kind {
-            Kind::Capture => self.capture(&name, load(file)?),
+            Kind::Capture => self.capture(&name, load(file, self.may_hold())?),
             Kind::Zip => self.zip(&name, file, &budget, 0),
             // A long stretch at the start may be destroyed.
             Kind::Unknown if looks_like_ours(&name) => {
-                let bytes = load(file)?;
-                memchr::memmem::find((*bytes).as_ref(), ingcap::SIGNATURE).ok_or(UNKNOWN)?;
+                let bytes = load(file, self.may_hold())?;
+                memchr::memmem::find((*bytes).as_ref(), ingcap::SIGNATURE)
+                    .ok_or_else(|| Refusal::foreign(UNKNOWN))?;
                 self.capture(&name, bytes)
             }
             _ => self.stream(&name, &mut file, &budget, 0),
@@ -148,7 +157,9 @@ impl Loader {
                 )))
             }
             Kind::Capture => {
-                let bytes = spool(&mut whole, |why| self.warnings.push(format!("{name}: {why}")))?;
+                let bytes = spool(&mut whole, self.may_hold(), |why| {
+                    self.warnings.push(format!("{name}: {why}"))
+                })?;
                 self.capture(name, bytes)
             }
             Kind::Pickle => {
@@ -160,21 +171,28 @@ impl Loader {
                 self.stream(name, &mut budget.meter(&mut inner), budget, depth + 1)
             }
             Kind::Zip => {
-                let bytes = spool(&mut whole, |why| self.warnings.push(format!("{name}: {why}")))?;
+                let bytes = spool(&mut whole, self.may_hold(), |why| {
+                    self.warnings.push(format!("{name}: {why}"))
+                })?;
                 self.zip(name, Cursor::new((*bytes).as_ref()), budget, depth)
             }
             Kind::Tar => self.tar(name, &mut whole, budget, depth),
-            Kind::Unusable(why) => Err(Refusal::Foreign(why)),
-            Kind::Unknown if head.iter().all(|&byte| byte == 0) => Err(Refusal::Foreign(
+            Kind::Unusable(why) => Err(Refusal::foreign(why)),
+            Kind::Unknown if head.iter().all(|&byte| byte == 0) => Err(Refusal::foreign(
                 "the file holds only zeros; its copy or download probably never finished",
             )),
-            Kind::Unknown => Err(UNKNOWN),
+            Kind::Unknown => Err(Refusal::foreign(UNKNOWN)),
         }
     }
 
     fn capture(&mut self, name: &str, bytes: Bytes) -> Result<(), Refusal> {
+        self.bytes = self.bytes.saturating_add((*bytes).as_ref().len());
         self.parts.push(Part { name: name.into(), bytes });
         Ok(())
+    }
+
+    fn may_hold(&self) -> bool {
+        self.bytes < MAX_HELD_BYTES
     }
 
     /// One bad file does not spoil a folder or an archive.
@@ -197,7 +215,7 @@ impl Loader {
             return Ok(());
         }
         let first = self.warnings.drain(before.1..).next();
-        Err(first.map_or(Refusal::Foreign(none), Refusal::Broken))
+        Err(first.map_or(Refusal::foreign(none), Refusal::Broken))
     }
 }
 
@@ -218,9 +236,9 @@ fn bad_snapshot(error: snapshot::Error, head: &[u8]) -> Refusal {
     match error {
         Pickle(pickle::Error::Io(error)) => damaged_archive(error),
         Pickle(pickle::Error::Object(_)) if sniff::mentions_tensors(head) => {
-            Refusal::Foreign(sniff::CHECKPOINT)
+            Refusal::foreign(sniff::CHECKPOINT)
         }
-        NotASnapshot => Refusal::Broken(error.to_string()),
+        NotASnapshot | Pickle(pickle::Error::Object(_)) => Refusal::foreign(error),
         _ => Refusal::Broken(sniff::mangling(head).map_or_else(|| error.to_string(), String::from)),
     }
 }

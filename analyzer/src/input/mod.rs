@@ -9,15 +9,16 @@ mod sniff;
 mod stream;
 
 use crate::units::{bytes, counted, duration};
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use files::{Loader, Part};
-use ingcap::{ChunkRef, Damage};
+use ingcap::{ChunkRef, Damage, MAX_CHUNKS};
 use recording::Recording;
 use sniff::Kind;
 use std::path::{Path, PathBuf};
 
 /// A file's damaged places are listed up to this many, and counted after that.
 const LISTED_DAMAGE: usize = 3;
+const MAX_RECORDINGS: usize = 1 << 13;
 const UNFINISHED: &str = "cut short or still being written";
 
 pub(crate) struct Input {
@@ -51,15 +52,26 @@ pub(crate) fn open_bytes(name: &str, bytes: Vec<u8>) -> Result<Input> {
 }
 
 fn assemble(Loader { parts, mut warnings, .. }: Loader) -> Result<Input> {
-    let mut files = Vec::new();
+    let (mut files, mut total) = (Vec::new(), 0);
     for part in parts {
         let chunks = scan(&part, &mut warnings);
+        total += chunks.len();
+        ensure!(
+            total < MAX_CHUNKS,
+            "the input is over the limit of {}",
+            counted(MAX_CHUNKS as u64, "chunk")
+        );
         files.push((part.name, part.bytes, chunks));
     }
     let recordings = Recording::assemble(files);
     if recordings.is_empty() {
         bail!("{}", warnings.first().map_or("no input was given", String::as_str));
     }
+    ensure!(
+        recordings.len() <= MAX_RECORDINGS,
+        "the input is over the limit of {}",
+        counted(MAX_RECORDINGS as u64, "recording")
+    );
     for recording in &recordings {
         note_missing_ends(recording, &mut warnings);
     }

@@ -15,10 +15,11 @@ const FREE_EXPANSION_BYTES: u64 = 64 << 20;
 /// The most that is taken from one pipe or archive.
 const MAX_STREAM_BYTES: u64 = 64 << 30;
 
-/// Takes the file as long as it is now; it may still be growing.
-pub(super) fn load(mut file: File) -> io::Result<Bytes> {
+/// Takes the file as long as it is now; it may still be growing. Without `may_hold`, even a small
+/// one is mapped.
+pub(super) fn load(mut file: File, may_hold: bool) -> io::Result<Bytes> {
     let length = file.metadata()?.len();
-    if length >= MAP_FROM_BYTES {
+    if length >= MAP_FROM_BYTES || !may_hold {
         // SAFETY: the recorder only appends to its files and unlinks them, and neither changes a
         // mapped byte. No command of ours writes to its own input.
         return Ok(Arc::new(unsafe { memmap2::Mmap::map(&file) }?));
@@ -32,6 +33,7 @@ pub(super) fn load(mut file: File) -> io::Result<Bytes> {
 /// Keeps what arrives before an error. Anything large goes to a temporary file.
 pub(super) fn spool(
     reader: &mut dyn Read,
+    may_hold: bool,
     mut warn: impl FnMut(Refusal),
 ) -> Result<Bytes, Refusal> {
     let (mut bytes, mut file) = (Vec::new(), None);
@@ -44,13 +46,13 @@ pub(super) fn spool(
             Ok(_) => {}
         }
         let mut spill = match file {
-            None if !more => return Ok(Arc::new(bytes)),
+            None if may_hold && !more => return Ok(Arc::new(bytes)),
             None => tempfile::tempfile().map_err(no_room)?,
             Some(file) => file,
         };
         spill.write_all(&bytes).map_err(no_room)?;
         if !more {
-            return Ok(load(spill)?);
+            return Ok(load(spill, false)?);
         }
         bytes.clear();
         file = Some(spill);

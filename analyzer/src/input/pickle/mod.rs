@@ -10,7 +10,7 @@ mod tests;
 pub(crate) use arena::{Pickle, Record, Value};
 pub(crate) use machine::read;
 
-/// Real snapshots take about 80 bytes an event, so this allows some 25 million events.
+/// Real snapshots take about 80 bytes an event.
 const MAX_MEMORY_BYTES: usize = 2 << 30;
 /// Real snapshots nest seven deep.
 const MAX_NESTING: usize = 256;

@@ -7,6 +7,8 @@ use crate::input::pickle::{Pickle, Record, Value};
 use ingcap::{Event, Flags, Op};
 
 const MAX_DEVICES: usize = 256;
+/// Events, segments and blocks together.
+const MAX_ITEMS: u64 = 20_000_000;
 /// Sizes and addresses stay below this, so that their sums cannot overflow.
 const MAX_BYTES: u64 = 1 << 60;
 
@@ -44,8 +46,9 @@ pub(super) fn devices<'a>(
         return Err(Error::NotASnapshot);
     }
 
-    let mut reader = Reader { pickle, stacks, devices: Vec::new(), budget: pickle.list_items() };
+    let mut reader = Reader { pickle, stacks, devices: Vec::new(), visited: 0 };
     for (index, &segment) in segments.unwrap_or_default().iter().enumerate() {
+        reader.visit(1).map_err(|what| malformed("segments".into(), what))?;
         reader.segment(segment).map_err(|what| malformed(format!("segments[{index}]"), what))?;
     }
     for (device, &trace) in traces.unwrap_or_default().iter().enumerate() {
@@ -62,8 +65,8 @@ struct Reader<'a, 's> {
     pickle: &'a Pickle,
     stacks: &'s mut Stacks<'a>,
     devices: Vec<Device>,
-    /// List items left to visit. Without this, a small file of shared lists could take forever.
-    budget: u64,
+    /// List items so far. Without a bound, a small file of shared lists could take forever.
+    visited: u64,
 }
 
 impl<'a> Reader<'a, '_> {
@@ -194,9 +197,18 @@ impl<'a> Reader<'a, '_> {
             return Ok(&[]);
         }
         let list = self.pickle.list(value).ok_or("has something else where a list belongs")?;
-        let left = self.budget.checked_sub(list.len() as u64);
-        self.budget = left.ok_or("repeats a list that other parts of the snapshot use")?;
-        Ok(list)
+        self.visit(list.len()).map(|()| list)
+    }
+
+    fn visit(&mut self, items: usize) -> Result<(), &'static str> {
+        self.visited += items as u64;
+        if self.visited > MAX_ITEMS {
+            return Err("is over the limit of 20 million events and blocks");
+        }
+        if self.visited > self.pickle.list_items() {
+            return Err("repeats a list that other parts of the snapshot use");
+        }
+        Ok(())
     }
 
     fn bytes(&self, value: Value) -> Option<u64> {

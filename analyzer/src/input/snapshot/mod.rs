@@ -31,7 +31,7 @@ pub enum Error {
         "this pickle is not a PyTorch memory snapshot: it has neither `segments` nor `device_traces`"
     )]
     NotASnapshot,
-    #[error("the snapshot is malformed: {0}")]
+    #[error("the snapshot cannot be used: {0}")]
     Malformed(String),
     #[error(transparent)]
     Io(#[from] std::io::Error),
@@ -83,7 +83,7 @@ pub(crate) fn convert(reader: &mut dyn Read) -> Result<Vec<u8>, Error> {
         ..Capture::default()
     };
     let mut writer = Writer::new(Vec::new(), identity(&devices), capture)?;
-    let stack_ids = stacks.intern(&mut writer);
+    let stack_ids = stacks.intern(&mut writer)?;
     let settings = settings::recorded(&pickle);
     drop(pickle);
 

@@ -1,11 +1,13 @@
 //! Turns a snapshot's lists of frames into Python stacks, doing each distinct list once.
 
+use super::Error;
 use crate::input::pickle::{Pickle, Value};
 use ingcap::{Frame, MAX_STACK_DEPTH, StackId, Writer};
 use rustc_hash::FxHashMap;
 
 /// Frames looked at in one list, native ones included.
 const MAX_FRAMES: usize = 8 * MAX_STACK_DEPTH;
+const MAX_SYMBOLS: usize = 1 << 22;
 
 /// Hands out provisional ids, since the writer cannot be made until the trace has been read.
 pub(super) struct Stacks<'a> {
@@ -38,7 +40,7 @@ impl<'a> Stacks<'a> {
     }
 
     /// The writer's id for each provisional one.
-    pub fn intern(mut self, writer: &mut Writer<Vec<u8>>) -> Vec<StackId> {
+    pub fn intern(mut self, writer: &mut Writer<Vec<u8>>) -> Result<Vec<StackId>, Error> {
         let mut ids = vec![StackId::NONE];
         let mut interned = FxHashMap::default();
         let mut stack = Vec::new();
@@ -55,8 +57,13 @@ impl<'a> Stacks<'a> {
                     writer.frame(caller, file, function, line)
                 }),
             );
+            if writer.symbols().count() > MAX_SYMBOLS {
+                return Err(Error::Malformed(format!(
+                    "it is over the limit of {MAX_SYMBOLS} distinct frames"
+                )));
+            }
         }
-        ids
+        Ok(ids)
     }
 
     fn frame(&mut self, value: Value) -> Option<Frame<'a>> {
