@@ -215,12 +215,11 @@ pub(super) fn callers(args: Callers) -> Result<Status> {
 }
 
 pub(super) fn diff(args: Diff) -> Result<Status> {
-    let explain = |path: PathBuf| {
-        analyse(&open(&[path])?.recordings, &Filter::default(), |analysis| {
-            Ok(report::explain::without_replay(analysis))
-        })
-    };
-    let diff = report::diff::diff(&explain(args.before)?, &explain(args.after)?)?;
+    let (before, after, all) = (open(&[args.before])?, open(&[args.after])?, Filter::default());
+    let before = analyse(&before.recordings, &all, |analysis| {
+        Ok(report::explain::without_replay(analysis))
+    })?;
+    let diff = analyse(&after.recordings, &all, |analysis| report::diff::diff(&before, analysis))?;
     args.format.print(&diff, || render::diff::diff(&diff))
 }
 

@@ -95,16 +95,15 @@ impl Culprit {
         let short = |place: &Place| {
             format!("{}:{}", place.file.rsplit(['/', '\\']).next().unwrap_or(""), place.line)
         };
-        let mut lines = self.lines();
-        let code = lines.next().map(|line| match lines.next() {
-            Some(caller) => format!("{} (from {})", short(line), short(caller)),
-            None => short(line),
-        });
-        match (code, &self.library) {
-            (Some(code), Some(library)) => format!("{code} through {library}"),
-            (Some(code), None) => code,
-            (None, Some(library)) => library.clone(),
-            (None, None) => "code with no recorded stack".into(),
+        let mut lines = self.lines().map(short);
+        let Some(line) = lines.next() else {
+            return self.library.clone().unwrap_or_else(|| "code with no recorded stack".into());
+        };
+        match (lines.next(), &self.library) {
+            (Some(caller), Some(library)) => format!("{line} (from {caller}, via {library})"),
+            (Some(caller), None) => format!("{line} (from {caller})"),
+            (None, Some(library)) => format!("{line} (via {library})"),
+            (None, None) => line,
         }
     }
 }

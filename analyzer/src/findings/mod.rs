@@ -17,6 +17,8 @@ mod pending_frees;
 mod private_pools;
 mod sawtooth;
 mod stream_pools;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use case::Case;
 pub(crate) use culprits::{Culprit, Share, by_line};

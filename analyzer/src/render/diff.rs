@@ -37,10 +37,10 @@ pub(crate) fn diff(diff: &Diff) -> Document {
     }
     doc.table(table);
 
-    let moment = |at| if at == "oom" { "OOM" } else { "peak" };
+    let moment = |at| if at == "oom" { "OOM" } else { at };
     let titles = [
-        format!(">Before, at its {}", moment(before.at)),
-        format!(">After, at its {}", moment(after.at)),
+        format!(">Before, at the {}", moment(before.at)),
+        format!(">After, at the {}", moment(after.at)),
     ];
     let table = |changes: &[Change]| {
         let mut table = Table::new(&["", &titles[0], &titles[1], ">Change"]);

@@ -8,8 +8,9 @@ use serde::Serialize;
 
 /// The points in `Fragmentation::over_time`.
 const POINTS: usize = 48;
-/// The call sites in `live_sites`.
-const SITES: usize = 20;
+/// The call sites in `live_sites`: enough to compare runs by, of which the JSON has the first few.
+const SITES: usize = 256;
+const LISTED_SITES: usize = 10;
 
 /// Tensor figures are `None` where the allocator's own events were not recorded.
 #[derive(Debug, Clone, Serialize)]
@@ -32,6 +33,7 @@ pub(crate) struct AllocatorReport {
     pub ledger: LedgerReport,
     pub fragmentation: Option<Fragmentation>,
     /// What was live when the ledger was taken.
+    #[serde(serialize_with = "first_few")]
     pub live_sites: Vec<Culprit>,
     #[serde(skip)]
     pub failed_unix_ns: Option<u64>,
@@ -143,7 +145,7 @@ impl AllocatorReport {
                 onset_ns: onset_ns(allocator, crux),
                 over_time: over_time(allocator),
             }),
-            live_sites: live_sites(timeline, &case.crux, SITES),
+            live_sites: live_sites(timeline, &case.crux),
             failed_unix_ns: fatal.map(|failure| started.saturating_add(failure.mark.at.time_ns)),
         }
     }
@@ -153,13 +155,17 @@ impl AllocatorReport {
     }
 }
 
-fn live_sites(timeline: &Timeline, moment: &Moment, most: usize) -> Vec<Culprit> {
+pub(super) fn live_sites(timeline: &Timeline, moment: &Moment) -> Vec<Culprit> {
     by_line(
         timeline,
         "live",
         moment.live().map(Share::from).chain(moment.direct.iter().map(Share::from)),
-        most,
+        SITES,
     )
+}
+
+fn first_few<S: serde::Serializer>(sites: &[Culprit], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_seq(sites.iter().take(LISTED_SITES))
 }
 
 /// The ledger's rows in order. Two more appear only where the capture cannot split an amount.

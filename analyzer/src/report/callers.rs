@@ -2,7 +2,7 @@
 
 use super::{Analysis, SCHEMA_VERSION};
 use crate::findings::{Culprit, Share};
-use crate::timeline::{Timeline, sites};
+use crate::timeline::{Timeline, is_allocator, sites};
 use ingcap::{Effect, Frame, Op, StackId, StringId};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -99,12 +99,26 @@ pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
         };
         let peaks: Vec<_> =
             timeline.allocators.iter().map(|allocator| (allocator, peak(allocator))).collect();
+        // A segment is the live result of one of the allocator's own calls.
+        let libraries = timeline
+            .processes
+            .iter()
+            .flat_map(|process| process.calls.values())
+            .flat_map(|stats| stats.sites.keys());
+        let allocator = libraries
+            .map(|site| site.library)
+            .filter(|&library| is_allocator(&timeline.symbols, library))
+            .min();
         let live = timeline.map_moments(recording, &peaks, |moment| {
             let mut live: BTreeMap<_, u64> = BTreeMap::new();
             let tensors = moment
                 .live()
                 .map(|block| ((Op::Alloc, block.tensor.stack, StringId::NONE), block.size));
-            for (key, size) in tensors.chain(
+            let segments = moment.segments.iter().filter_map(|view| {
+                let op = if view.kind.is_expandable() { Op::CuMemCreate } else { Op::CudaMalloc };
+                Some(((op, view.segment.stack, allocator?), view.segment.size))
+            });
+            for (key, size) in tensors.chain(segments).chain(
                 moment.direct.iter().map(|call| ((call.op, call.stack, call.library), call.size)),
             ) {
                 let total = live.entry(key).or_default();

@@ -1,9 +1,10 @@
 //! Two runs of one job, side by side.
 
-use super::SCHEMA_VERSION;
-use super::allocator::AllocatorReport;
-use super::explain::{Report, Status};
+use super::allocator::{AllocatorReport, LedgerReport, live_sites, rows};
+use super::explain::{Report, Status, without_replay};
+use super::{Analysis, SCHEMA_VERSION};
 use crate::findings::{Culprit, Kind, Severity};
+use crate::timeline::{Mark, resident};
 use crate::units::count;
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -28,7 +29,7 @@ pub(crate) struct Diff {
 pub(crate) struct Side {
     pub label: String,
     pub status: Status,
-    /// When the ledger was taken: `oom` or `peak`.
+    /// When the ledger was taken: `oom`, `peak`, or after the `same request` that the first died on.
     pub at: &'static str,
     pub allocations: u64,
     pub peak_allocated_bytes: Option<u64>,
@@ -45,21 +46,18 @@ pub(crate) struct Change {
 }
 
 /// Compares the allocator that each report is about. A rank that failed is held against itself.
-pub(crate) fn diff(before: &Report, after: &Report) -> Result<Diff> {
+pub(crate) fn diff(before: &Report, second: &Analysis) -> Result<Diff> {
+    let after = &without_replay(second);
     let old = &before.allocators
         [before.subject.context("the first capture shows no use of GPU memory")?];
-    let subject = &after.allocators
-        [after.subject.context("the second capture shows no use of GPU memory")?];
-    let same_rank = |other: &&AllocatorReport| {
+    let subject = after.subject.context("the second capture shows no use of GPU memory")?;
+    let same_rank = |other: &AllocatorReport| {
         old.who.rank.is_some()
             && (other.who.rank, other.who.device) == (old.who.rank, old.who.device)
     };
-    let new = after
-        .allocators
-        .iter()
-        .find(same_rank)
-        .filter(|_| subject.failed_request.is_none())
-        .unwrap_or(subject);
+    let survived = after.allocators[subject].failed_request.is_none();
+    let index = after.allocators.iter().position(same_rank).filter(|_| survived).unwrap_or(subject);
+    let new = &at_same_request(old, second, index, &after.allocators[index]);
 
     let (had, has) = (kinds(before), kinds(after));
     let verdict = match (before.verdict.status == Status::Oom, after.verdict.status == Status::Oom)
@@ -110,6 +108,33 @@ pub(crate) fn diff(before: &Report, after: &Report) -> Result<Diff> {
     })
 }
 
+/// Where the second run makes the request that the first died on, as its next allocation and of
+/// the same size, that is the moment to compare. Otherwise its own OOM or peak is.
+fn at_same_request(
+    old: &AllocatorReport,
+    second: &Analysis,
+    index: usize,
+    new: &AllocatorReport,
+) -> AllocatorReport {
+    let moved = || {
+        let failed =
+            old.failed_request.as_ref().filter(|_| new.failed_request.is_none())?.site.bytes;
+        let all = second.parts.iter().flat_map(|(recording, timeline)| {
+            timeline.allocators.iter().map(move |a| (*recording, timeline, a))
+        });
+        let (recording, timeline, allocator) = { all }.nth(index)?;
+        let (at, _) = allocator
+            .find_allocation(recording, old.allocations)
+            .filter(|(_, size)| size.abs_diff(failed) < 512)?;
+        let moment = timeline.moments(recording, &[(allocator, at)]).pop()?;
+        let direct = moment.direct.iter().map(resident).sum();
+        let rows = rows(&allocator.ledger(&Mark { at, counters: moment.counters, direct }), true);
+        let ledger = LedgerReport { at: "same request", rows, ..new.ledger.clone() };
+        Some(AllocatorReport { ledger, live_sites: live_sites(timeline, &moment), ..new.clone() })
+    };
+    moved().unwrap_or_else(|| new.clone())
+}
+
 fn kinds(report: &Report) -> Vec<Kind> {
     let serious = report
         .findings
@@ -136,8 +161,7 @@ fn side(report: &Report, allocator: &AllocatorReport) -> Side {
     }
 }
 
-/// A fix moves line numbers, so a site found in one run only is paired with the sole such site of
-/// the other run that lies in the same functions.
+/// A fix moves line numbers, so two sites in the same functions with equal bytes count as one.
 fn sites(old: &[Culprit], new: &[Culprit]) -> Vec<Change> {
     let mut groups: BTreeMap<Vec<&str>, BTreeMap<String, [u64; 2]>> = BTreeMap::new();
     for (side, site) in old.iter().map(|site| (0, site)).chain(new.iter().map(|site| (1, site))) {
@@ -147,16 +171,20 @@ fn sites(old: &[Culprit], new: &[Culprit]) -> Vec<Change> {
         *total = total.saturating_add(site.bytes);
     }
     let mut changes = Vec::new();
-    for mut group in groups.into_values() {
-        let only = |side: usize| -> Vec<String> {
-            group.iter().filter(|(_, b)| b[1 - side] == 0).map(|(what, _)| what.clone()).collect()
-        };
-        if let ([gone], [come]) = (&only(0)[..], &only(1)[..])
-            && let Some(([before, _], [_, after])) = group.remove(gone).zip(group.remove(come))
+    for group in groups.into_values() {
+        let mut changed: Vec<(String, [u64; 2])> = Vec::new();
+        for (what, [before, after]) in
+            group.into_iter().filter(|(_, [before, after])| before != after)
         {
-            group.insert(format!("{gone}, now {come}"), [before, after]);
+            match changed
+                .iter()
+                .position(|(_, other)| *other == [after, before] && before.min(after) == 0)
+            {
+                Some(moved) => drop(changed.remove(moved)),
+                None => changed.push((what, [before, after])),
+            }
         }
-        changes.extend(group.into_iter().filter(|(_, [before, after])| before != after));
+        changes.extend(changed);
     }
     changes.sort_by_key(|(_, [before, after])| std::cmp::Reverse(before.abs_diff(*after)));
     let change = |(what, [before, after]): (String, [u64; 2])| Change {

@@ -16,6 +16,8 @@ mod series;
 pub(crate) mod sites;
 mod span;
 mod tally;
+#[cfg(test)]
+mod tests;
 mod world;
 
 #[allow(unused_imports)]

@@ -4,7 +4,7 @@ use super::heap::{Kind, Segment, State, Tensor, releasable};
 use super::world::{World, is_allocator};
 use super::{Allocator, Counters, Position, Timeline};
 use crate::input::recording::{Piece, Recording};
-use ingcap::{Decoder, Event, Item};
+use ingcap::{Decoder, Event, Item, Op};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -75,6 +75,41 @@ impl Moment {
             (view.segment.stream, view.segment.pool, view.kind.small)
                 == (request.stream, request.pool, small)
         })
+    }
+}
+
+impl Allocator {
+    /// The position after the allocation that has `earlier` others before it, and its size.
+    pub fn find_allocation(
+        &self,
+        recording: &Recording,
+        mut earlier: u64,
+    ) -> Option<(Position, u64)> {
+        let mut decoder = Decoder::default();
+        recording.spans().into_iter().enumerate().skip(self.start.at.span).find_map(
+            |(span, chunks)| {
+                let found = recording.read(chunks, &mut decoder, |piece| {
+                    let Piece::Events { header, chunk } = piece else {
+                        return ControlFlow::Continue(());
+                    };
+                    for (events, event) in (header.first_event + 1..).zip(&chunk.events) {
+                        if (event.op, event.pid, event.device.unwrap_or(0))
+                            == (Op::Alloc, self.pid, self.device)
+                        {
+                            if earlier == 0 {
+                                return ControlFlow::Break((
+                                    Position { events, span, time_ns: event.time_ns },
+                                    event.size,
+                                ));
+                            }
+                            earlier -= 1;
+                        }
+                    }
+                    ControlFlow::Continue(())
+                });
+                found.break_value()
+            },
+        )
     }
 }
 
