@@ -278,6 +278,7 @@ impl<'a> Replay<'a> {
             return self.stop_at(size, size.saturating_sub(free), true);
         }
         self.spare_at_oom = Some(free - size);
+        self.trend.add(size, -((free - size) as i64));
         self.headroom = self.headroom.min((free - size) as i64);
     }
 

@@ -57,7 +57,9 @@ pub(super) fn fill(
             let fails = judged_on
                 .filter(|_| run.outcome == Outcome::Fails)
                 .map_or(floor, |size| size.max(floor));
-            let passes = judged_on.filter(|&size| run.outcome == Outcome::Fits && size > fails);
+            let got_through =
+                run.outcome != Outcome::Fails && run.headroom.is_some_and(|left| left >= 0);
+            let passes = judged_on.filter(|&size| got_through && size > fails);
             Search { fails, passes, stride: (fails / 50).max(2 * SMALL_SEGMENT), give_up }
         })
         .collect();
