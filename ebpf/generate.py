@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Print c/records.h as Rust. The header keeps to plain structs and enums so that this suffices."""
 
 import re
@@ -30,10 +29,10 @@ def struct(name: str, body: str) -> str:
 def main() -> None:
     source = re.sub(r"//.*", "", (Path(__file__).parent / "c/records.h").read_text())
     print("// Generated from c/records.h, which describes each item, by generate.py.\n")
-    for body in re.findall(r"enum \{(.*?)\};", source, re.S):
+    for body in re.findall(r"enum \{(.*?)\};", source, re.DOTALL):
         for name, value in re.findall(r"(\w+) = ([^,]+)", body):
             print(f"pub const {name}: u32 = {value.strip()};")
-    for name, body in re.findall(r"^struct (\w+) \{(.*?)\};", source, re.S | re.M):
+    for name, body in re.findall(r"^struct (\w+) \{(.*?)\};", source, re.DOTALL | re.MULTILINE):
         print("\n" + struct(name, body))
 
 

@@ -8,7 +8,8 @@
 enum { MAX_FRAMES = 256, FEW_FRAMES = 64, MAX_PYTHON_THREADS = 256 };
 // Offsets that recorder/python/layout.c asserts for every version.
 enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_DATA = 32, UNICODE_STATE = 32 };
-enum { FIRST_SHIM_OWNER = 3, UNICODE_COMPACT = 1 << 5, UNICODE_ASCII = 1 << 6 };
+enum { OWNED_BY_THREAD = 0, FIRST_SHIM_OWNER = 3 };
+enum { UNICODE_COMPACT = 1 << 5, UNICODE_ASCII = 1 << 6 };
 
 #define PYTHON_OR_RETURN                                                         \
     struct thread *thread = find_thread();                                       \
@@ -22,26 +23,64 @@ static __always_inline u64 mix(u64 hash, u64 word) {
     return hash ^ hash >> 32;
 }
 
+static __always_inline u8 *copied(struct thread *thread, u64 offset) {
+    asm volatile("" : "+r"(offset));
+    return thread->copy + (offset > WINDOW_BYTES + SPARE_BYTES ? 0 : offset);
+}
+
 static __always_inline u64 copied_word(struct thread *thread, u64 offset) {
-    return *(u64 *)((u8 *)thread->frame + (offset & 0x78));
+    return *(u64 *)copied(thread, offset);
+}
+
+// Empties the window, and has it filled when a frame just below `address` is next read.
+static __always_inline void aim_window(struct thread *thread, u64 address) {
+    thread->window_start = thread->window_end = address;
 }
 
 // Reads the frame at `address`, and gives the address of its caller.
+//
+// What a walk costs is its number of reads. From 3.11 a thread's frames lie one above another, so
+// one read brings about ten. Those of generators, and the shims on the C stack, are read singly.
 static __always_inline u64 read_frame(struct thread *thread, struct interpreter *python,
                                       u64 address, struct frame *frame) {
-    bpf_probe_read_user(thread->frame, python->frame_bytes & 0x7f, (void *)address);
+    u64 size = python->frame_bytes & 0x7f, end = address + size;
+    if (thread->window_start - 1 - address < WINDOW_BYTES) {
+        // The page below may not be mapped.
+        u64 length = (address & 0xfff) + size;
+        asm volatile("" : "+r"(length));
+        if (length > WINDOW_BYTES) length = WINDOW_BYTES;
+        bpf_probe_read_user(thread->copy, length, (void *)end - length);
+        thread->window_start = end - length;
+        thread->window_end = end;
+    }
+    u64 at = address - thread->window_start;
+    int is_apart = address < thread->window_start || end > thread->window_end;
+    if (is_apart) bpf_probe_read_user(thread->copy + (at = WINDOW_BYTES), size, (void *)address);
+
+    u8 *bytes = copied(thread, at);
+    u8 owner = bytes[python->frame_owner & 0x7f] & python->frame_owner_mask;
     // From 3.14 the pointer's low bits are a tag.
-    frame->code = copied_word(thread, python->frame_code) & ~7ull;
-    frame->instruction = copied_word(thread, python->frame_instruction);
-    u8 owner = ((u8 *)thread->frame)[python->frame_owner & 0x7f];
-    // ABSENT selects a byte that no read reaches, and which stays zero.
+    frame->code = *(u64 *)(bytes + (python->frame_code & 0x78)) & ~7ull;
+    frame->instruction = *(u64 *)(bytes + (python->frame_instruction & 0x78));
+    frame->instruction &= python->instruction_mask;
     if (owner >= FIRST_SHIM_OWNER) *frame = (struct frame){CODE_NONE, 0};
-    return copied_word(thread, python->frame_previous);
+    if (is_apart && owner == OWNED_BY_THREAD) aim_window(thread, address);
+    return *(u64 *)(bytes + (python->frame_previous & 0x78));
 }
 
-static __always_inline u64 top_frame(struct interpreter *python, u64 python_thread) {
-    u64 frame = read_word(python_thread + python->thread_frame);
-    return python->cframe_frame == ABSENT ? frame : read_word(frame + python->cframe_frame);
+// Copies a thread state as far as its id, and gives whether it is the running thread's. The id is
+// a pthread_t, which lies at the thread pointer or just below it.
+static __always_inline int read_state(struct thread *thread, struct interpreter *python, u64 state) {
+    bpf_probe_read_user(thread->copy + WINDOW_BYTES, (u8)(python->thread_id + 8), (void *)state);
+    return thread->pointer - copied_word(thread, WINDOW_BYTES + python->thread_id) < 4096;
+}
+
+// The innermost frame of the state that was last read, ready to be walked from.
+static __always_inline u64 top_frame(struct thread *thread, struct interpreter *python) {
+    u64 top = copied_word(thread, WINDOW_BYTES + python->thread_frame);
+    if (top && python->cframe_frame != ABSENT) top = read_word(top + python->cframe_frame);
+    aim_window(thread, top + 1);
+    return top;
 }
 
 static __always_inline u64 seed(struct interpreter *python, u32 generation) {
@@ -141,6 +180,7 @@ static __always_inline u64 send_frames(struct thread *thread, const u64 room) {
 __noinline u64 send_stack(u64 top, u64 depth) {
     PYTHON_OR_RETURN;
     u32 generation = *current;
+    aim_window(thread, top + 1);
     thread->walk = (struct walk){.next = top, .hash = seed(python, generation)};
     u64 id = depth <= FEW_FRAMES ? send_frames(thread, FEW_FRAMES) : send_frames(thread, MAX_FRAMES);
     if (id && !thread->walk.incomplete)
@@ -160,49 +200,49 @@ __noinline u64 identify_stack(u64 top) {
     return bpf_map_lookup_elem(&sent_stacks, &hash) ? hash : send_stack(top, depth);
 }
 
-// A thread's id is its pthread_t, which lies at the thread pointer or just below it.
-static __always_inline int is_own(struct thread *thread, struct interpreter *python, u64 state) {
-    return thread->pointer - read_word(state + python->thread_id) < 4096;
-}
-
 // The GIL is released around most of PyTorch, so the running thread is not the one that holds it.
 __noinline u64 own_top_frame(void) {
     PYTHON_OR_RETURN;
-    if (thread->python_thread && is_own(thread, python, thread->python_thread)) {
-        u64 top = top_frame(python, thread->python_thread);
+    if (thread->python_thread && read_state(thread, python, thread->python_thread)) {
+        u64 top = top_frame(thread, python);
         if (top) return top;
     }
     // A thread can only have gained a state if the interpreter has made one since the last search.
-    u64 interpreter = thread->interpreter = read_word(python->main_interpreter);
-    u64 made = read_word(interpreter + python->threads_made);
+    if (!thread->interpreter) thread->interpreter = read_word(python->main_interpreter);
+    u64 made = read_word(thread->interpreter + python->threads_made);
     if (made == thread->threads_made) return 0;
     thread->threads_made = made;
     thread->python_thread = 0;
-    u64 state = read_word(interpreter + python->threads_head);
+    u64 state = read_word(thread->interpreter + python->threads_head);
     for (u32 i = 0; i < MAX_PYTHON_THREADS && state; i++) {
-        if (is_own(thread, python, state)) {
+        if (read_state(thread, python, state)) {
             thread->python_thread = state;
-            return top_frame(python, state);
+            return top_frame(thread, python);
         }
-        state = read_word(state + python->thread_next);
+        state = copied_word(thread, WINDOW_BYTES + python->thread_next);
     }
     return 0;
 }
 
-// The top frame of a thread, if it is one of the functions that wait for the autograd engine.
+// The top frame of another thread, if it is one of the functions that wait for the autograd engine.
 __noinline u64 frame_in_backward(u64 state) {
     PYTHON_OR_RETURN;
-    u64 top = top_frame(python, state);
+    u64 top = read_state(thread, python, state) ? 0 : top_frame(thread, python);
     if (!top) return 0;
-    u64 code = read_word(top + python->frame_code) & ~7ull;
-    u64 string = read_word(code + python->code_name);
-    u64 name[3] = {};
+    struct frame frame;
+    read_frame(thread, python, top, &frame);
+    if (!frame.code) return 0;
+    if (frame.code == thread->backward_code && python->epoch == thread->backward_epoch) return top;
+    u64 string = read_word(frame.code + python->code_name), name[3] = {};
     bpf_probe_read_user_str(name, sizeof name, (void *)string + python->ascii_data);
     int waits = name[0] == 0x64617267 /* "grad" */ ||
                 (name[0] == 0x647261776b636162 /* "backward" */ && name[1] == 0) ||
                 (name[0] == 0x5f656e69676e655f && name[1] == 0x6b6361625f6e7572 &&
                  name[2] == 0x64726177 /* "_engine_run_backward" */);
-    return waits ? top : 0;
+    if (!waits) return 0;
+    thread->backward_code = frame.code;
+    thread->backward_epoch = python->epoch;
+    return top;
 }
 
 __noinline u64 backward_top_frame(void) {
@@ -212,7 +252,7 @@ __noinline u64 backward_top_frame(void) {
     thread->backward_thread = 0;
     u64 state = read_word(read_word(python->main_interpreter) + python->threads_head);
     for (u32 i = 0; i < MAX_PYTHON_THREADS && state; i++) {
-        if (state != thread->python_thread && (top = frame_in_backward(state))) {
+        if ((top = frame_in_backward(state))) {
             thread->backward_thread = state;
             return top;
         }

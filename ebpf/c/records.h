@@ -173,12 +173,12 @@ enum { ABSENT = 0xffff };
 struct interpreter {
     u64 id;
     u64 epoch; // changes when a code object that is in some stack is freed
-    u64 main_interpreter, code_type;
+    u64 main_interpreter, code_type, instruction_mask;
     u16 threads_head, threads_made, gc_collecting;
     u16 thread_next, thread_id, thread_frame, cframe_frame;
     u16 frame_previous, frame_code, frame_instruction, frame_owner, frame_bytes;
     u16 code_name, code_file, code_table, code_first_line, code_first_traceable;
-    u16 ascii_data, compact_data, unused;
+    u16 ascii_data, compact_data, frame_owner_mask;
 };
 
 struct wait_key {

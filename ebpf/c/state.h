@@ -4,7 +4,7 @@
 
 #include "kernel.h"
 
-enum { MAX_CALL_DEPTH = 4, MAX_NAMESPACE_DEPTH = 8 };
+enum { MAX_CALL_DEPTH = 4, MAX_NAMESPACE_DEPTH = 8, WINDOW_BYTES = 2048, SPARE_BYTES = 256 };
 
 struct open_call {
     u64 began, caller, sp;
@@ -26,10 +26,12 @@ struct thread {
     u64 runnable_since, last_shortage;
     u64 emptying_sp, emptying_caller;
     u64 pointer, interpreter, python_thread, threads_made, backward_thread;
-    // A probe can be preempted, which rules out per-CPU scratch space.
-    u64 frame[16];
+    u64 backward_code, backward_epoch, window_start, window_end;
     struct walk walk;
     struct open_call calls[MAX_CALL_DEPTH];
+    // A copy of the process's memory from `window_start`, and then room for one structure.
+    // A probe can be preempted, which rules out per-CPU scratch space.
+    u8 copy[WINDOW_BYTES + 2 * SPARE_BYTES];
 };
 
 struct pair {
@@ -58,7 +60,7 @@ MAP(processes, MAP_HASH, 8192, u32, struct process);
 MAP(pausable, MAP_HASH, 1024, u32, u32);
 MAP(interpreters, MAP_HASH, 2048, u32, struct interpreter);
 MAP(totals_wanted, MAP_HASH, 2048, u32, u32);
-MAP(threads, MAP_HASH, 4096, u32, struct thread); // by the kernel's own thread id
+MAP(threads, MAP_HASH, 2048, u32, struct thread); // by the kernel's own thread id
 MAP(contexts, MAP_LRU_HASH, 4096, struct pair, u32);
 MAP(waits, MAP_HASH, 4096, struct wait_key, struct wait);
 // The recorder changes the generation to have all stacks and code objects sent again.

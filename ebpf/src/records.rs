@@ -229,6 +229,7 @@ pub struct Interpreter {
     pub epoch: u64,
     pub main_interpreter: u64,
     pub code_type: u64,
+    pub instruction_mask: u64,
     pub threads_head: u16,
     pub threads_made: u16,
     pub gc_collecting: u16,
@@ -248,7 +249,7 @@ pub struct Interpreter {
     pub code_first_traceable: u16,
     pub ascii_data: u16,
     pub compact_data: u16,
-    pub unused: u16,
+    pub frame_owner_mask: u16,
 }
 map_value!(Interpreter);
 

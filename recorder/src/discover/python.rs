@@ -61,7 +61,8 @@ impl Layout {
             code_first_traceable: self.get("code_first_traceable"),
             ascii_data: self.get("ascii_data"),
             compact_data: self.get("compact_data"),
-            unused: 0,
+            frame_owner_mask: if owner_end == 0 { 0 } else { 0xff },
+            instruction_mask: if self.minor == 10 { u32::MAX.into() } else { u64::MAX },
         }
     }
 }

@@ -32,8 +32,8 @@ pub struct Capture {
     pub(super) samples: FxHashMap<String, ingcap::GpuSample>,
     pub(super) level: Level,
     pub(super) progress: Progress,
+    pub(super) zero: u64,
     store: Store,
-    zero: u64,
     ring_lost: u32,
 }
 

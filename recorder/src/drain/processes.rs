@@ -138,10 +138,10 @@ impl Capture {
 
     /// By now the script has set its variables, and CUDA has read them.
     pub(super) fn before_first_event(&mut self, event: &Event) -> io::Result<()> {
-        let pid = event.pid;
+        let (pid, time) = (event.pid, self.zero + event.time_ns);
         self.progress.processes += 1;
         let gpus = self.gpus.clone();
-        self.update(0, pid, |process| {
+        self.update(time, pid, |process| {
             process.has_events = true;
             let current =
                 process.environ.and_then(|environ| Memory::open(pid)?.environment(environ));
@@ -155,7 +155,7 @@ impl Capture {
         })?;
         let process = &self.processes[&pid];
         if process.settings.is_none() && !process.note.backend.is_empty() {
-            self.settings(0, pid, process.settings_in_environment().into())?;
+            self.settings(time, pid, process.settings_in_environment().into())?;
         }
         Ok(())
     }
