@@ -119,7 +119,7 @@ def memory_mib(pid: int) -> float:
     total = sum(int(size) << 10 for size in re.findall(r"VmRSS:\s+(\d+)", status))
     for path in Path(f"/proc/{pid}/fdinfo").iterdir():
         with contextlib.suppress(OSError):
-            table = re.search(r"map_type:\s+(\d+).*memlock:\s+(\d+)", path.read_text(), re.S)
+            table = re.search(r"map_type:\s+(\d+).*memlock:\s+(\d+)", path.read_text(), re.DOTALL)
             total += int(table[2]) if table and table[1] != "27" else 0
     return round(total / (1 << 20), 1)
 

@@ -43,7 +43,9 @@ def record(recorder: Path, folder: Path, run: str) -> None:
         environment["SNAPSHOT_TO"] = f"{stem}.pickle"
     command = [str(recorder), "-fo", f"{stem}.ingcap", "--", "python", SCRIPT_OF[case], case]
     began = time.monotonic()
-    done = subprocess.run(command, cwd=HERE, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=HERE, env=environment, capture_output=True, text=True, check=False
+    )
     Path(f"{stem}.log").write_text(done.stderr)
     summary = [line.split(": ")[-1] for line in done.stderr.splitlines() if ": wrote " in line]
     seconds = time.monotonic() - began

@@ -1,0 +1,141 @@
+"""Small jobs on PyTorch's allocator: python cases.py CASE. Each tells the test what to expect."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import random
+import subprocess
+import sys
+import time
+
+from fake import GIB, MIB, alloc, counters, free, lib, tell, wait
+
+
+def every_event() -> None:
+    small, shared = alloc(1000), alloc(30 * MIB, stream=32)
+    tell([small, shared])
+    lib.fake_stream_set_busy(48, 1)
+    lib.torch_record_stream(shared, 48)
+    free(shared)
+    free(small)
+    lib.fake_stream_set_busy(48, 0)
+    lib.torch_empty_cache()
+
+    lib.torch_set_memory_fraction(0.123)
+    lib.torch_set_settings(b"max_split_size_mb:64")
+    for _ in range(2):
+        lib.torch_graph_begin(7)
+        free(alloc(5 * MIB))
+        lib.torch_graph_end(7)
+    lib.torch_pool_release(7)
+    alloc(2000)
+    lib.torch_pool_release(7)
+
+    class Cycle:
+        def __init__(self) -> None:
+            self.address, self.itself = alloc(4096), self
+
+        def __del__(self) -> None:
+            free(self.address)
+
+    Cycle()
+    gc.collect()
+
+
+def catch_oom() -> None:
+    for _ in range(3):
+        try:
+            alloc(100 * GIB)
+        except MemoryError:
+            tell("caught")
+    alloc(GIB)
+    tell("carried on")
+
+
+def shuffle(live: list[int], steps: int) -> None:
+    for _ in range(steps):
+        live.append(alloc(int(2 ** random.uniform(8, 27))))
+        while live and random.random() < 0.48:
+            free(live.pop(random.randrange(len(live))))
+
+
+def mixed() -> None:
+    """Mixed sizes and lifetimes, and then a request that cannot be met."""
+    shuffle([], 1500)
+    with contextlib.suppress(MemoryError):
+        alloc(100 * GIB)
+    tell(counters())
+    sys.exit(1)
+
+
+def on_request() -> None:
+    """Holds some memory, and then takes as many steps as each line of input says."""
+    live: list[int] = []
+    shuffle(live, 200)
+    tell(os.getpid())
+    for line in sys.stdin:
+        shuffle(live, int(line.strip() or 100))
+        tell(counters())
+
+
+def tight_loop() -> None:
+    for index in range(100_000):
+        free(alloc(256 << index % 8))
+
+
+def endless_code() -> None:
+    kept = [compile(f"free(alloc({size}))", f"{size}.py", "exec") for size in range(1, 25_001)]
+    for code in kept:
+        exec(code)  # noqa: S102
+
+
+def long_run() -> None:
+    """Keeps a block throughout, and runs out of memory once, early on."""
+    alloc(123_456)
+    live: list[int] = []
+    for step in range(120):
+        shuffle(live, 500)
+        while live:
+            free(live.pop())
+        if step == 12:
+            with contextlib.suppress(MemoryError):
+                alloc(100 * GIB)
+        time.sleep(0.05)
+
+
+def second_device() -> None:
+    """Chooses its GPUs only after its start, as many scripts do."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = "2,0"
+    lib.cudaSetDevice(1)
+    alloc(MIB)
+    tell(os.getpid())
+    wait()
+
+
+def async_backend() -> None:
+    lib.torch_alloc(MIB, 0)
+
+
+def crowded() -> None:
+    """Spins in a CUDA call on one CPU, beside a busy child."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    driver = ctypes.CDLL("./libcuda.so.1")
+    code = "open('/proc/self/comm', 'w').write('pt_data_worker')\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-c", code]) as worker:
+        tell([os.getpid(), worker.pid])
+        for _ in range(5):
+            driver.cuCtxSynchronize_v2(200_000)
+        worker.kill()
+
+
+def host_memory_hog() -> None:
+    alloc(MIB)
+    tell(os.getpid())
+    wait()
+    tell(len(b"x" * GIB))
+
+
+if __name__ == "__main__":
+    random.seed(0)
+    globals()[sys.argv[1]]()

@@ -1,0 +1,34 @@
+/* An NVML for the recorder: three GPUs, used by whoever the file `users` lists as `GPU PID BYTES`. */
+#include <stdint.h>
+#include <stdio.h>
+
+struct memory { unsigned version; uint64_t total, reserved, free, used; };
+struct process { unsigned pid; uint64_t used; unsigned instances[2]; };
+
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 3, 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { return *device = index, 0; }
+int nvmlDeviceGetUUID(long device, char *text) { return sprintf(text, "GPU-%ld", device), 0; }
+int nvmlDeviceGetName(long device, char *text) { return sprintf(text, "Fake GPU"), 0; }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *count, struct process *out) {
+  FILE *file = fopen("users", "r");
+  struct process user = {0};
+  unsigned found = 0, room = *count;
+  for (long gpu; file && fscanf(file, "%ld %u %lu", &gpu, &user.pid, &user.used) == 3;)
+    if (gpu == device && found++ < room) out[found - 1] = user;
+  if (file) fclose(file);
+  *count = found;
+  return found > room ? 7 : 0;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(long device, struct memory *memory) {
+  struct process users[8];
+  unsigned count = 8;
+  nvmlDeviceGetComputeRunningProcesses_v3(device, &count, users);
+  *memory = (struct memory){.total = 81ull << 30, .reserved = 1ull << 30};
+  while (count--) memory->used += users[count].used;
+  memory->free = memory->total - memory->reserved - memory->used;
+  return 0;
+}

@@ -1,0 +1,11 @@
+//! End-to-end tests of `ingero-record`. They need root, so `.ci/steps/40-end-to-end` runs them.
+#![cfg(all(test, target_os = "linux"))]
+
+mod allocator;
+mod calls;
+mod capture;
+mod faults;
+mod harness;
+mod job;
+mod modes;
+mod stacks;
