@@ -8,22 +8,23 @@ use crate::{input, render, share, whatif};
 use anyhow::Result;
 
 /// Errors are fine. Only a panic, a hang or runaway memory is a finding.
+#[cfg(fuzzing)]
 pub fn exercise(bytes: &[u8]) {
     // Coverage is repeatable only on one thread. After the first call, this fails harmlessly.
     let _ = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global();
-    let _ = stages(bytes);
+    // Each input gets `explain` and one other command, chosen by its length.
+    let _ = stages(bytes, bytes.len());
 }
 
-fn stages(bytes: &[u8]) -> Result<()> {
+fn stages(bytes: &[u8], choice: usize) -> Result<()> {
     let recordings = input::open_bytes("input", bytes.to_vec())?.recordings;
-    // Each input gets `explain` and one other command, chosen by its length.
-    let since_ns = (bytes.len() % 5 == 0).then(|| recordings[0].time_ns().1 / 2);
+    let since_ns = choice.is_multiple_of(5).then(|| recordings[0].time_ns().1 / 2);
     let analysis = Analysis::new(&recordings, &Filter { since_ns, ..Filter::default() }, &|_| {})?;
     let report = report::explain::explain(&analysis, true);
     render::explain::explain(&report, true).to_text();
 
     let (recording, timeline) = &analysis.parts[0];
-    match (bytes.len() % 7, timeline.allocators.first()) {
+    match (choice % 7, timeline.allocators.first()) {
         (0, _) => {
             let data = Data::new(&recordings, None);
             for table in TABLES {
@@ -34,7 +35,7 @@ fn stages(bytes: &[u8]) -> Result<()> {
             }
         }
         (1, _) => perfetto::write(&recordings, since_ns, &mut std::io::sink())?,
-        (2, _) => drop(share::prepare([(*recording, timeline)], 2000, false)?),
+        (2, _) => drop(share::prepare([(*recording, timeline)], 20_000, false)?),
         (3, Some(allocator)) => drop(torch::snapshot(recording, timeline, allocator)),
         (4, Some(allocator)) => {
             let options = whatif::Options {
@@ -43,7 +44,8 @@ fn stages(bytes: &[u8]) -> Result<()> {
                 capacity: None,
                 smallest_capacity: false,
             };
-            render::simulate::text(&[whatif::search(recording, timeline, allocator, &options)?]);
+            let results = [whatif::search(recording, timeline, allocator, &options)?];
+            render::simulate::document(&results).to_text();
         }
         (5, _) => {
             let layouts = report::layout::layouts(&analysis, Default::default())?;
@@ -53,8 +55,15 @@ fn stages(bytes: &[u8]) -> Result<()> {
             let callers = report::callers::callers(&analysis, Default::default(), 15);
             render::processes::callers(&callers, true).to_markdown();
             render::info::info(&report::info::info(&analysis, &[])).to_text();
-            render::diff::diff(&report::diff::diff(&report, &report)?).to_text();
+            render::diff::diff(&report::diff::diff(&report, &analysis)?).to_text();
         }
     }
     Ok(())
+}
+
+#[test]
+fn a_sound_capture_gets_through_every_stage() {
+    let demo = crate::demo::DEMOS.iter().find(|demo| demo.name == "stream_pools").unwrap();
+    let capture = demo.generate().unwrap();
+    (0..7).for_each(|choice| stages(&capture, choice).unwrap());
 }

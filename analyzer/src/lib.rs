@@ -10,7 +10,7 @@ mod cli;
 mod demo;
 mod export;
 mod findings;
-#[cfg(fuzzing)]
+#[cfg(any(fuzzing, test))]
 mod fuzzing;
 mod input;
 mod render;

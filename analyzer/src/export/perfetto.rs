@@ -5,7 +5,7 @@ use crate::render::plain::escape_json;
 use crate::timeline::sites::blamed;
 use crate::timeline::{Step, follow};
 use anyhow::Result;
-use ingcap::{Event, Note, Op, Symbols};
+use ingcap::{Event, Flags, Note, Op, Symbols};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -55,6 +55,36 @@ struct Track {
     has_tensors: bool,
 }
 
+#[derive(Default)]
+struct Lanes {
+    /// Those whose slice has begun, by pid and address.
+    segments: BTreeSet<(u32, u64)>,
+    threads: BTreeMap<(u32, u32), Thread>,
+}
+
+/// Recorded times are rounded, so neighbouring calls can seem to overlap. Perfetto would drop one.
+#[derive(Default)]
+struct Thread {
+    last_end_ns: u64,
+    /// The extent of the driver calls that wait for the runtime call around them.
+    nested: Option<(u64, u64)>,
+}
+
+impl Thread {
+    fn begin(&mut self, call: &Event) -> u64 {
+        let began_ns = call.time_ns.saturating_sub(call.duration_ns).max(self.last_end_ns);
+        let (first_ns, until_ns) = self.nested.take().unwrap_or((began_ns, began_ns));
+        let began_ns = if call.flags.has(Flags::NESTED) {
+            self.nested = Some((first_ns, call.time_ns));
+            began_ns.max(until_ns)
+        } else {
+            self.last_end_ns = call.time_ns;
+            if began_ns < until_ns { began_ns.min(first_ns) } else { began_ns }
+        };
+        began_ns.min(call.time_ns)
+    }
+}
+
 impl Trace<'_> {
     fn recording(&mut self, recording: &Recording, from_ns: u64) -> Result<()> {
         let events: u64 =
@@ -63,7 +93,7 @@ impl Trace<'_> {
         let mut tracks: BTreeMap<(u32, u8), Track> = BTreeMap::new();
         let (mut names, mut gpus) = (BTreeMap::new(), BTreeMap::new());
         let start_ns = from_ns.max(recording.time_ns().0);
-        let mut open_segments = BTreeSet::new();
+        let mut lanes = Lanes::default();
         follow(recording, from_ns, |step, symbols| match step {
             Step::Note(_, Note::Process(process)) => {
                 let rank = process.rank().map(|rank| format!(" rank {rank}")).unwrap_or_default();
@@ -98,7 +128,7 @@ impl Trace<'_> {
                 if track.events >= stretch || track.written[1] != Some(levels[1]) {
                     self.flush(key, track)?;
                 }
-                self.slice(event, symbols, &mut open_segments)
+                self.slice(event, symbols, &mut lanes)
             }
             Step::Note(..) => Ok(()),
         })?;
@@ -147,18 +177,16 @@ impl Trace<'_> {
         self.emit(&json!({"ph": "C", "name": name, "pid": pid, "ts": ts, "args": {"bytes": bytes}}))
     }
 
-    fn slice(
-        &mut self,
-        event: &Event,
-        symbols: &Symbols,
-        open: &mut BTreeSet<(u32, u64)>,
-    ) -> Result<()> {
+    fn slice(&mut self, event: &Event, symbols: &Symbols, lanes: &mut Lanes) -> Result<()> {
         let segment = (event.pid, event.address);
-        let began_ns = event.time_ns.saturating_sub(event.duration_ns);
+        let began_ns = match event.op.is_call() {
+            true => lanes.threads.entry((event.pid, event.tid)).or_default().begin(event),
+            false => event.time_ns,
+        };
         let mut slice = match event.op {
             op if op.is_call() => json!({"ph": "X", "dur": micros(event.time_ns - began_ns)}),
-            Op::SegmentAlloc if open.insert(segment) => json!({"ph": "b"}),
-            Op::SegmentFree if open.remove(&segment) => json!({"ph": "e"}),
+            Op::SegmentAlloc if lanes.segments.insert(segment) => json!({"ph": "b"}),
+            Op::SegmentFree if lanes.segments.remove(&segment) => json!({"ph": "e"}),
             Op::Oom | Op::EmptyCache | Op::SegmentMap | Op::SegmentUnmap | Op::SegmentFree => {
                 json!({"ph": "i", "s": "t"})
             }
