@@ -52,7 +52,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         false => Fix::advice(format!("Make the call at {line} earlier, before the cache grows. Too much of it is pinned for empty_cache() to be enough.")),
     });
     finding.fixes.push(Fix::advice(
-        "Or leave room for that library with torch.cuda.set_per_process_memory_fraction().",
+        "Leave room for that library with torch.cuda.set_per_process_memory_fraction().",
     ));
     Some(finding)
 }

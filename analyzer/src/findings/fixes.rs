@@ -137,7 +137,7 @@ fn settings(what_if: &WhatIf) -> Vec<Fix> {
         _ if run.recorded || run.outcome == Outcome::Fails => false,
         Some(own) if !what_if.died => {
             run.outcome <= own.outcome
-                && ((run.retries < own.retries && run.driver_calls / 2 <= own.driver_calls)
+                && ((run.retries < own.retries && run.driver_calls * 4 <= own.driver_calls * 5)
                     || run.peak_reserved < own.peak_reserved - own.peak_reserved / 20)
         }
         _ => true,

@@ -6,6 +6,7 @@ use super::fixes::Fix;
 use super::{Finding, Kind, stream_pools};
 use crate::timeline::{Allocator, Mark, SegmentView};
 use crate::units::bytes;
+use ingcap::Op;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
     let crisis = case.crisis.as_ref().filter(|crisis| crisis.is_tensor())?;
@@ -16,7 +17,9 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         || crisis.moment.segments.iter().filter(|view| view.segment.pool == crisis.request.pool);
     let idle: u64 = segments().map(|view| stranded(crisis, view)).sum();
     let largest = crisis.moment.largest_usable(crisis.request);
-    if crisis.outcome == Outcome::Retried && largest >= crisis.request.size {
+    // Moving idle pages is how an expandable segment avoids fragmentation.
+    let remapped = crisis.request.op == Op::SegmentMap;
+    if crisis.outcome == Outcome::Retried && (remapped || largest >= crisis.request.size) {
         return None;
     }
     // Rounding is the other way in which the allocator wastes memory, and settings can swell it.
@@ -94,14 +97,14 @@ pub(super) fn stranded(crisis: &Crisis, view: &SegmentView) -> u64 {
     }
 }
 
-/// The tensors that pin segments. Those in one segment share its idle bytes equally.
+/// The tensors that pin segments. Those that pin one segment share its idle bytes equally.
 pub(super) fn pinning<'a>(
     case: &Case,
     segments: impl Iterator<Item = &'a SegmentView>,
 ) -> Vec<Culprit> {
     let shares = segments.filter(|view| view.pinned > 0).flat_map(|view| {
-        let each = view.pinned / view.used().count().max(1) as u64;
-        view.used().map(move |block| Share::one(block.tensor.stack, each))
+        let each = view.pinned / view.pins().count().max(1) as u64;
+        view.pins().map(move |block| Share::one(block.tensor.stack, each))
     });
     rank(case.timeline, "stranded", shares)
 }

@@ -42,7 +42,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
             Change::NoDeferral,
         ),
         Fix::advice(
-            "Or synchronise with the other stream every few steps, so that the host cannot run far ahead.",
+            "Synchronise with the other stream every few steps, so that the host cannot run far ahead.",
         ),
     ];
     Some(finding)

@@ -291,7 +291,7 @@ fn fix(doc: &mut Document, label: &'static str, fix: &Fix, in_full: bool) {
         command => {
             let label = if fix.is_remark { "Settings" } else { label };
             doc.field(label, format!("{}{untested}", fix.text));
-            command.iter().for_each(|command| doc.command("together with", command));
+            command.iter().for_each(|command| doc.command("With", command));
         }
     }
     let side_effects = fix.side_effects.iter().filter(|_| in_full);

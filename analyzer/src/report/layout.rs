@@ -67,7 +67,7 @@ pub(crate) struct Segment {
     pub expandable: bool,
     pub pinned_bytes: u64,
     pub largest_free_block_bytes: u64,
-    /// Where the largest block in use came from, if the segment has pinned memory.
+    /// Where the largest block that pins it came from, if the segment has pinned memory.
     pub pinned_by: Option<String>,
     pub blocks: Vec<Block>,
 }
@@ -157,7 +157,7 @@ fn layout(
 }
 
 fn segment(timeline: &Timeline, view: &SegmentView) -> Segment {
-    let pin = view.used().max_by_key(|block| block.size).filter(|_| view.pinned > 0);
+    let pin = view.pins().max_by_key(|block| block.size).filter(|_| view.pinned > 0);
     let name = |state| match state {
         State::Live => "live",
         State::Pending => "pending",

@@ -47,6 +47,21 @@ impl SegmentView {
         self.blocks.iter().filter(|block| block.state != State::Free)
     }
 
+    /// The blocks that keep idle memory from being released. In an expandable segment, pages go
+    /// back one by one, so those are only the blocks beside a hole.
+    pub fn pins(&self) -> impl Iterator<Item = &BlockView> {
+        let is_hole =
+            |index: usize| self.blocks.get(index).is_some_and(|block| block.state == State::Free);
+        let pins = move |index: usize| {
+            !self.kind.is_expandable() || is_hole(index.wrapping_sub(1)) || is_hole(index + 1)
+        };
+        self.blocks
+            .iter()
+            .enumerate()
+            .filter(move |(index, _)| !is_hole(*index) && pins(*index))
+            .map(|(_, block)| block)
+    }
+
     pub fn holes(&self) -> impl Iterator<Item = &BlockView> {
         self.blocks.iter().filter(|block| block.state == State::Free)
     }

@@ -55,6 +55,8 @@ pub(super) struct DeviceState {
     unreported: u64,
     /// The allocator is seen through its CUDA calls alone.
     calls_only: bool,
+    /// The address and size of the last segment or page that it let go of.
+    released: (u64, u64),
 }
 
 impl DeviceState {
@@ -118,7 +120,10 @@ impl World {
     #[inline]
     pub fn event(&mut self, index: usize, event: &Event, restated: bool) -> Change {
         if event.op.is_call() {
-            return self.hold(index, event);
+            return self.call(index, event);
+        }
+        if event.op == Op::SegmentFree {
+            self.devices[index].released = (event.address, event.size);
         }
         if matches!(event.op, Op::SegmentAlloc | Op::SegmentMap) {
             self.hold(index, event);
@@ -130,6 +135,30 @@ impl World {
             .then(|| process.earlier_settings.iter().find(|(until, _)| event.time_ns < *until));
         let settings = earlier.flatten().map_or(&process.settings, |(_, settings)| settings);
         device.layout.apply(event, settings, restated)
+    }
+
+    /// A free that ends no holding may be that of one of PyTorch's segments or pages, which it
+    /// reports either just before the call or just after.
+    fn call(&mut self, index: usize, event: &Event) -> Change {
+        let change = self.hold(index, event);
+        let device = &mut self.devices[index];
+        let size = match (change, event.op) {
+            (Change::Freed(..), _) => return change,
+            _ if event.result != 0 || event.address == 0 => None,
+            (_, Op::CuMemUnmap) => {
+                device.released = (0, event.size);
+                None
+            }
+            (_, Op::CuMemRelease) if is_allocator(&self.symbols, event.library) => {
+                Some(device.released.1)
+            }
+            (_, Op::CudaFree) if device.released.0 == event.address => Some(device.released.1),
+            (_, Op::CudaFree) => {
+                device.layout.heap.segments.get(&event.address).map(|segment| segment.size)
+            }
+            _ => None,
+        };
+        size.map_or(Change::None, |size| Change::Freed(Default::default(), size))
     }
 
     fn hold(&mut self, index: usize, event: &Event) -> Change {
