@@ -2,6 +2,7 @@
 
 use super::Counters;
 use super::history::{Allocator, Failure, Mark};
+use super::layout::MAX_SIZE;
 use super::series::Sample;
 use super::tally::others;
 use ingcap::{GpuSample, GpuUser, Op};
@@ -86,7 +87,7 @@ impl Allocator {
         let mut reading = self.gpu_sample.as_deref();
         if let Some(failure) = failure {
             if failure.event.op == Op::Oom {
-                free = Some(failure.event.address);
+                free = Some(failure.event.address).filter(|&free| free <= MAX_SIZE);
             }
             reading = closest_reading(failure, free);
             others = reading.and_then(|reading| self::others(reading, self.pid));
