@@ -12,7 +12,7 @@ use rusqlite::limits::Limit;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode};
 use serde_json::Value;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -177,11 +177,20 @@ impl<'a> Query<'a> {
         let steps: Vec<(i64, i64, String)> = steps.unwrap_or_default();
         // The steps whose further children run more than once.
         let mut repeated = BTreeSet::new();
+        // A subquery that runs as a co-routine starts over for each scan, as our tables do.
+        let (mut subqueries, mut streaming) = (BTreeMap::new(), BTreeSet::new());
         for (id, parent, detail) in steps {
+            if let Some(name) = detail.strip_prefix("CO-ROUTINE ") {
+                subqueries.insert(id, format!("SCAN {name}"));
+            } else if let Some(enclosing) = subqueries.get(&parent) {
+                subqueries.insert(id, enclosing.clone());
+            }
             let is_loop = detail.starts_with("SCAN") || detail.starts_with("SEARCH");
-            if is_loop && !repeated.insert(parent) && detail.contains("VIRTUAL TABLE") {
+            let streams = detail.contains("VIRTUAL TABLE") || streaming.contains(&detail);
+            if is_loop && !repeated.insert(parent) && streams {
                 return true;
             }
+            streaming.extend(subqueries.get(&id).filter(|_| streams).cloned());
             if detail.starts_with("CORRELATED") || detail.starts_with("RECURSIVE STEP") {
                 repeated.insert(id);
             }

@@ -104,6 +104,28 @@ fn tables_join() {
 }
 
 #[test]
+fn no_table_is_read_again_for_each_row() {
+    for (sql, copied) in [
+        ("SELECT * FROM events WHERE timestamp > (SELECT max(timestamp) FROM events) - 9", vec![]),
+        ("SELECT * FROM events JOIN frames USING (stack_id)", vec!["frames"]),
+        (
+            "SELECT (SELECT name FROM processes p WHERE p.pid = e.pid) FROM events e",
+            vec!["processes"],
+        ),
+        ("SELECT * FROM events CROSS JOIN (SELECT 1) CROSS JOIN segments", vec!["segments"]),
+        (
+            "SELECT * FROM allocations, (SELECT size AS s FROM segments LIMIT 1) WHERE size < s",
+            vec!["segments"],
+        ),
+    ] {
+        let query = Query::prepare(&[], sql, None).unwrap();
+        let mut names = query.db.prepare("SELECT name FROM sqlite_temp_master").unwrap();
+        let names: Vec<String> = names.query_map([], |row| row.get(0)).unwrap().flatten().collect();
+        assert_eq!(names, copied, "{sql}");
+    }
+}
+
+#[test]
 fn conditions_on_time_skip_chunks() {
     // Damage shows whether a chunk was opened.
     let mut files = rotated();
