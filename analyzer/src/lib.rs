@@ -13,6 +13,7 @@ mod findings;
 #[cfg(any(fuzzing, test))]
 mod fuzzing;
 mod input;
+mod mcp;
 mod render;
 mod report;
 mod share;

@@ -1,7 +1,10 @@
 //! The command line: arguments in, library calls, text out.
 
+mod completions;
 mod demo;
 mod export;
+mod html;
+mod mcp;
 mod output;
 mod reports;
 mod share;
@@ -40,10 +43,16 @@ enum Command {
     Demo(demo::Args),
     /// Replay a capture under other allocator settings, or on another card
     Simulate(simulate::Args),
+    /// Write an HTML report that works offline
+    Report(html::Args),
     /// Query a capture with SQL
     Sql(sql::Args),
     /// Convert a capture for PyTorch's viewer, Perfetto or a data warehouse
     Export(export::Args),
+    /// Serve a capture to an assistant, by the Model Context Protocol
+    Mcp(mcp::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
     /// Write a small copy without private names, to attach to a GitHub issue
     Share(share::Args),
 }
@@ -77,6 +86,9 @@ fn dispatch(command: Command) -> Result<Status> {
         Command::Info(args) => reports::info(args),
         Command::Demo(args) => demo::run(args),
         Command::Simulate(args) => simulate::run(args),
+        Command::Report(args) => html::run(args),
+        Command::Mcp(args) => mcp::run(args),
+        Command::Completions(args) => completions::run(args),
         Command::Sql(args) => sql::run(args),
         Command::Export(args) => export::run(args),
         Command::Share(args) => share::run(args),

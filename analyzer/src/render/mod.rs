@@ -3,6 +3,7 @@
 pub(crate) mod diff;
 pub(crate) mod document;
 pub(crate) mod explain;
+pub(crate) mod html;
 pub(crate) mod info;
 pub(crate) mod layout;
 pub(crate) mod plain;

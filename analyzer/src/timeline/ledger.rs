@@ -77,6 +77,18 @@ impl Allocator {
         Ledger::new(&sample.peak, sample.direct, free, sample.others, self.total)
     }
 
+    /// The ledger as a sample ended.
+    pub fn ledger_after(&self, sample: &Sample) -> Ledger {
+        let capacity =
+            sample.capacity.map(|held| held.saturating_add(sample.direct - sample.last_direct));
+        self.ledger_of(&Sample {
+            peak: sample.last,
+            direct: sample.last_direct,
+            capacity,
+            ..*sample
+        })
+    }
+
     pub fn ledger(&self, mark: &Mark) -> Ledger {
         let failure = self.failures().find(|failure| failure.mark.at == mark.at);
         let sample = self.sample_at(mark.at);

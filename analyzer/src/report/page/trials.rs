@@ -1,0 +1,66 @@
+//! The what-if table.
+
+use super::Chosen;
+use crate::report::explain::Report;
+use crate::whatif::{self, Options, Run, WhatIf};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub(super) struct Trials {
+    unavailable: Option<String>,
+    allocations: u64,
+    matched: u64,
+    runs: Vec<Trial>,
+    /// Those that the report does not already give.
+    caveats: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Trial {
+    conf: String,
+    change: Option<&'static str>,
+    recorded: bool,
+    outcome: &'static str,
+    reason: Option<String>,
+    peak_reserved: u64,
+    headroom: Option<i64>,
+    retries: u64,
+    driver_calls: u64,
+}
+
+/// The report's own replays. Its subject gets one even if no finding called for it.
+pub(super) fn trials(chosen: &Chosen, report: &Report) -> Option<Trials> {
+    if let Some((_, what_if)) = report.replays.iter().find(|(index, _)| *index == chosen.index) {
+        return Some(table(what_if, report));
+    }
+    let Chosen { recording, timeline, allocator, .. } = *chosen;
+    (report.subject == Some(chosen.index)).then(|| {
+        let what_if = whatif::search(recording, timeline, allocator, &Options::default());
+        let failed =
+            |error| WhatIf { unavailable: Some(format!("{error:#}.")), ..WhatIf::default() };
+        table(&what_if.unwrap_or_else(failed), report)
+    })
+}
+
+fn table(what_if: &WhatIf, report: &Report) -> Trials {
+    let trial = |run: &Run| Trial {
+        conf: run.conf.clone(),
+        change: run.change.map(|change| change.advice()),
+        recorded: run.recorded,
+        outcome: run.outcome.name(),
+        reason: run.reason.clone(),
+        peak_reserved: run.peak_reserved,
+        headroom: run.headroom,
+        retries: run.retries,
+        driver_calls: run.driver_calls,
+    };
+    let mut runs: Vec<&Run> = what_if.runs.iter().chain(&what_if.changes).collect();
+    runs.sort_by_key(|run| run.outcome);
+    Trials {
+        unavailable: what_if.unavailable.clone(),
+        allocations: what_if.fidelity.allocations,
+        matched: what_if.fidelity.matched,
+        runs: runs.into_iter().map(trial).collect(),
+        caveats: what_if.caveats.iter().filter(|c| !report.caveats.contains(c)).cloned().collect(),
+    }
+}
