@@ -14,6 +14,7 @@ static __always_inline int parent_would_notice(struct task_struct *task) {
     u64 name[2] = {};
     BPF_CORE_READ_STR_INTO((char(*)[16])name, parent, comm);
     if (name[0] == LETTERS('s', 'u', 0, 0, 0, 0) || name[0] == LETTERS('s', 'u', 'd', 'o', 0, 0) ||
+        name[0] == LETTERS('z', 's', 'h', 0, 0, 0) || name[0] == LETTERS('f', 'i', 's', 'h', 0, 0) ||
         name[0] == LETTERS('s', 'c', 'r', 'i', 'p', 't') ||
         FIRST_SIX(name[0]) == LETTERS('r', 'u', 'n', 'u', 's', 'e') ||
         FIRST_SIX(name[0]) == LETTERS('n', 's', 'e', 'n', 't', 'e'))

@@ -1,5 +1,6 @@
 //! The command line.
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand, ValueEnum};
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -107,6 +108,22 @@ pub enum Level {
     Tensor,
     /// Only CUDA calls: cheaper, but fragmentation cannot be seen
     Driver,
+}
+
+impl Cli {
+    pub fn parse_or_exit() -> Self {
+        Self::try_parse().unwrap_or_else(|mut error| {
+            // Most likely the `--` before a job was forgotten.
+            let stray = [ContextKind::InvalidSubcommand, ContextKind::InvalidArg];
+            let word = stray.into_iter().find_map(|kind| Some(error.get(kind)?.to_string()));
+            if let Some(word) = word.filter(|word| !word.starts_with('-')) {
+                let tip =
+                    format!("to record a job, put '--' before it: ingero-record -- {word} ...");
+                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
+            error.exit()
+        })
+    }
 }
 
 fn parse_duration(text: &str) -> Result<Duration, String> {

@@ -18,13 +18,13 @@ mod session;
 mod status;
 mod store;
 
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use cli::{Action, Cli};
 use std::io::Write;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_or_exit();
     let outcome = match &cli.action {
         Some(Action::Check { nvml }) => Ok(check::report(nvml.as_deref())),
         Some(Action::Completions { shell }) => {

@@ -1,6 +1,6 @@
 """What recording costs, beside no tracing and PyTorch's own history. Needs root and a GPU.
 
-    python benchmark.py INGERO_RECORD [--rounds 7] [--seconds 1.5] [--events 100000000]
+    python benchmark.py INGERO_RECORD [--rounds 7] [--seconds 1] [--events 100000000]
 
 Every way of tracing takes its turn on one running job, round after round, since two starts of a
 launch-bound job differ by more than tracing does. Prints one line of JSON for each result.
@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -113,6 +114,19 @@ def overhead(job: str, options: argparse.Namespace, capture: Path) -> None:
         print(json.dumps(result | totals.get(name, {})), flush=True)
 
 
+def small_costs(options: argparse.Namespace, capture: Path) -> None:
+    """What is added to a probed CUDA call, and to any system call on the node."""
+
+    def microseconds(call: Callable[[], object]) -> float:
+        return round(1000 * min(timeit.repeat(call, number=1000, repeat=20)), 3)
+
+    calls = {"synchronize": torch.cuda.current_stream().synchronize, "getppid": os.getppid}
+    plain = {name: microseconds(call) for name, call in calls.items()}
+    with recording([options.recorder], capture, {}):
+        recorded = {name: microseconds(call) for name, call in calls.items()}
+    print(json.dumps({"job": "calls", "plain_us": plain, "recorded_us": recorded}), flush=True)
+
+
 def memory_mib(pid: int) -> float:
     """Resident memory, which holds the ring twice, and the kernel's tables beside it."""
     status = Path(f"/proc/{pid}/status").read_text()
@@ -153,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recorder")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--events", type=int, default=100_000_000)
     options = parser.parse_args()
     random.seed(0)
@@ -161,6 +175,7 @@ def main() -> None:
         capture = Path(folder) / "benchmark.ingcap"
         for job in JOBS:
             overhead(job, options, capture)
+        small_costs(options, capture)
         endurance(options, capture)
 
 

@@ -1,6 +1,6 @@
 """Compare what record.py wrote with PyTorch's own figures and frames. Needs no GPU.
 
-    python verify.py INGERO_ANALYZE FOLDER
+python verify.py INGERO_ANALYZE FOLDER
 """
 
 import json

@@ -11,14 +11,14 @@ import gc
 import random
 import subprocess
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 MIB, GIB = 1 << 20, 1 << 30
-Model = torch.nn.Module
-Optimizer = torch.optim.Optimizer
+Model: TypeAlias = torch.nn.Module
+Optimizer: TypeAlias = torch.optim.Optimizer
 Trainable = tuple[Model, Optimizer]
 
 

@@ -9,6 +9,7 @@ use crate::{gpus, kernel};
 use ingcap::{Coverage, Event, Flags, Lost, Missing, Note, Op, Source, Writer};
 use ingero_probes as abi;
 use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::time::SystemTime;
@@ -28,9 +29,12 @@ pub struct Capture {
     pub(super) writer: Writer<Store>,
     pub(super) stacks: Stacks,
     pub(super) processes: FxHashMap<u32, Tracked>,
+    /// The identities of the latest processes to end.
+    pub(super) ended: VecDeque<u64>,
     pub(super) gpus: Vec<gpus::Identity>,
     pub(super) samples: FxHashMap<String, ingcap::GpuSample>,
     pub(super) level: Level,
+    pub(super) wants_stacks: bool,
     pub(super) progress: Progress,
     pub(super) zero: u64,
     store: Store,
@@ -62,9 +66,11 @@ impl Capture {
             writer: Writer::new(store.clone(), RandomState::new().hash_one(now), about)?,
             stacks: Stacks::default(),
             processes: FxHashMap::default(),
+            ended: VecDeque::new(),
             gpus: Vec::new(),
             samples: FxHashMap::default(),
             level,
+            wants_stacks: stacks,
             progress: Progress::default(),
             store,
             zero,
@@ -202,7 +208,7 @@ impl Capture {
 
     pub fn finish(mut self) -> io::Result<()> {
         for pid in Vec::from_iter(self.processes.keys().copied()) {
-            self.say_if_without_torch(pid)?;
+            self.say_what_it_lacked(pid)?;
         }
         self.writer.finish().map(drop)
     }

@@ -113,8 +113,9 @@ impl Capture {
         let Details { process: mut note, host_pid, gpu_minors, environ, layout, view, mappings } =
             details;
         let pid = note.pid;
-        // A look at a process that ended meanwhile finds nothing.
+        // The process may have ended, or called exec, while it was looked at.
         if mappings.is_empty() && note.command.is_empty()
+            || self.ended.contains(&note.identity)
             || self.processes.get(&pid).is_some_and(|known| known.note.identity > note.identity)
         {
             return Ok(());
@@ -183,10 +184,20 @@ impl Capture {
         self.coverage(pid, Missing::Tensors, detail)
     }
 
-    pub(super) fn say_if_without_torch(&mut self, pid: u32) -> io::Result<()> {
-        if self.processes.get(&pid).is_some_and(|it| it.has_events && it.note.backend.is_empty()) {
+    /// Only at a process's end is it certain that it will not load these after all.
+    pub(super) fn say_what_it_lacked(&mut self, pid: u32) -> io::Result<()> {
+        let Some(process) = self.processes.get(&pid).filter(|it| it.has_events) else {
+            return Ok(());
+        };
+        let (lacks_torch, lacks_python) =
+            (process.note.backend.is_empty(), process.note.python.is_empty());
+        if lacks_torch {
             let detail = "This process did not load PyTorch, so only its CUDA calls are shown.";
             self.coverage(pid, Missing::Tensors, detail)?;
+        }
+        if lacks_python && self.wants_stacks {
+            let detail = "No CPython was found in this process, so its events have no stacks.";
+            self.coverage(pid, Missing::Stacks, detail)?;
         }
         Ok(())
     }
@@ -204,10 +215,10 @@ impl Capture {
     }
 
     pub fn exit(&mut self, time: u64, exit: Exit) -> io::Result<()> {
-        self.say_if_without_torch(exit.pid)?;
-        if self.processes.remove(&exit.pid).is_none() {
-            return Ok(());
-        }
+        self.say_what_it_lacked(exit.pid)?;
+        let Some(process) = self.processes.remove(&exit.pid) else { return Ok(()) };
+        self.ended.truncate(255);
+        self.ended.push_front(process.note.identity);
         if exit.host_oom_kill {
             self.incident();
         }

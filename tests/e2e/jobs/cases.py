@@ -87,7 +87,7 @@ def tight_loop() -> None:
 def endless_code() -> None:
     kept = [compile(f"free(alloc({size}))", f"{size}.py", "exec") for size in range(1, 25_001)]
     for code in kept:
-        exec(code)  # noqa: S102
+        exec(code)
 
 
 def long_run() -> None:

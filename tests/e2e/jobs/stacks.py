@@ -25,16 +25,17 @@ def frames() -> list[tuple[str, int, str]]:
     return found
 
 
-def mark() -> None:
+def mark() -> int:
     size = next(sizes)
     tell([size, frames(), lib.torch_alloc(size, 0)])
+    return size
 
 
-def recurse(depth: int) -> None:
+def recurse(depth: int) -> int:
     return recurse(depth - 1) if depth else mark()
 
 
-def generator() -> Iterator[None]:
+def generator() -> Iterator[int]:
     yield mark()
     for _ in range(2):
         yield mark()
@@ -52,7 +53,7 @@ class Module:
         finally:
             sorted(
                 [1, 2],
-                key=lambda _: str(mark()),
+                key=lambda _: mark(),
             )
 
 
@@ -90,14 +91,14 @@ for _ in range(3):
     worker.start()
     worker.join()
 for name in ("größe", "размер", "𝓈ize"):
-    exec(compile(f"def {name}(): mark()\n{name}()", f"/{name}/{'long/' * 200}.py", "exec"))  # noqa: S102
-exec(compile("x = len(str(1))\n" * 3000 + "mark()", "long_module.py", "exec"))  # noqa: S102
+    exec(compile(f"def {name}(): mark()\n{name}()", f"/{name}/{'long/' * 200}.py", "exec"))
+exec(compile("x = len(str(1))\n" * 3000 + "mark()", "long_module.py", "exec"))
 
 # Each code object is freed before the next, of the same size, takes its address.
 for number in range(50):
     code = compile("\n" * number + "mark()", f"generated_{number}.py", "exec")
     code_addresses.add(id(code))
-    exec(code)  # noqa: S102
+    exec(code)
     del code
 assert len(code_addresses) < 50
 
