@@ -20,7 +20,7 @@ struct Args {
     live: u64,
     #[arg(long, default_value_t = 1)]
     processes: u32,
-    /// End with a request that does not fit, so that `explain` has to replay
+    /// End with an OOM from fragmentation, so that `explain` has to replay
     #[arg(long)]
     oom: bool,
 }
@@ -73,7 +73,15 @@ fn main() -> std::io::Result<()> {
         job.wait(20_000_000);
     }
     if args.oom {
-        job.alloc(weights, GPU_BYTES / 4 * 3);
+        // A small tensor pins a large segment, and then a larger request finds no room.
+        let (large, small) = (GPU_BYTES >> 2 >> 21 << 21, 64 << 20);
+        job.empty_cache(weights);
+        let tensor = job.alloc(weights, large);
+        job.free(tensor);
+        let scratch = job.alloc(weights, large - small);
+        job.alloc(stacks[0][0], small);
+        job.free(scratch);
+        job.alloc(weights, large / 4 * 5);
     }
     job.exit(args.oom.into());
     job.finish().map(drop)

@@ -39,6 +39,7 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
         (3, Some(allocator)) => drop(torch::snapshot(recording, timeline, allocator)),
         (4, Some(allocator)) => {
             let options = whatif::Options {
+                breadth: whatif::Breadth::All,
                 confs: vec!["expandable_segments:True".into()],
                 changes: whatif::Change::ALL.to_vec(),
                 capacity: None,

@@ -38,19 +38,21 @@ impl Column<'_> {
                 return Some((x & 0x0fff_ffff) | (x & 0x0fff_ffff_0000_0000) >> 4);
             }
         }
-        self.next_bytewise()
+        let (value, length) = bytewise(self.0)?;
+        self.0 = &self.0[length..];
+        Some(value)
     }
+}
 
-    #[cold]
-    fn next_bytewise(&mut self) -> Option<u64> {
-        let mut value = 0;
-        for (index, &byte) in self.0.iter().take(10).enumerate() {
-            value |= u64::from(byte & 0x7f) << (7 * index);
-            if byte < 0x80 {
-                self.0 = &self.0[index + 1..];
-                return Some(value);
-            }
+/// Takes the bytes by value, so that a column can stay in registers.
+#[cold]
+fn bytewise(bytes: &[u8]) -> Option<(u64, usize)> {
+    let mut value = 0;
+    for (index, &byte) in bytes.iter().take(10).enumerate() {
+        value |= u64::from(byte & 0x7f) << (7 * index);
+        if byte < 0x80 {
+            return Some((value, index + 1));
         }
-        None
     }
+    None
 }

@@ -61,10 +61,11 @@ impl Decoder {
     pub fn decode(&mut self, header: &Header, body: &[u8]) -> Result<&Chunk, Error> {
         header.check_limits()?;
         verify(body, header.checksum)?;
-        self.chunk.events.clear();
+
         self.chunk.notes.clear();
         self.chunk.symbols = Symbols::default();
         if header.kind == ChunkKind::Unknown {
+            self.chunk.events.clear();
             return Ok(&self.chunk);
         }
 
@@ -165,32 +166,44 @@ fn read_events(root: chunk::Reader, header: &Header, events: &mut Vec<Event>) ->
         })
         .collect();
 
-    let mut contexts = Column(root.get_context()?);
-    let mut times = Column(root.get_time()?);
-    let mut addresses = Column(root.get_address()?);
-    let mut sizes = Column(root.get_size()?);
-    let mut stacks = Column(root.get_stack()?);
-    let mut durations = Column(root.get_duration()?);
-    let mut auxes = Column(root.get_aux()?);
+    let columns = [
+        root.get_context()?,
+        root.get_time()?,
+        root.get_address()?,
+        root.get_size()?,
+        root.get_stack()?,
+        root.get_duration()?,
+        root.get_aux()?,
+    ];
+    unpack(&templates, columns, header, events)
+        .ok_or_else(|| Error::Malformed("a column ends early or names no context".into()))
+}
+
+fn unpack(
+    templates: &[Event],
+    columns: [&[u8]; 7],
+    header: &Header,
+    events: &mut Vec<Event>,
+) -> Option<()> {
+    let [mut contexts, mut times, mut addresses, mut sizes, mut stacks, mut durations, mut auxes] =
+        columns.map(Column);
     let (mut time, mut address, mut size) = (0_u64, 0, 0);
     let (earliest, latest) = (earliest(header), header.last_ns);
-    events.reserve(header.events as usize);
-    (0..header.events)
-        .try_for_each(|_| {
-            let template = templates.get(usize::try_from(contexts.next()?).ok()?)?;
-            time = time.wrapping_add(unzigzag(times.next()?));
-            address ^= addresses.next()?;
-            size ^= sizes.next()?;
-            events.push(Event {
-                time_ns: time.max(earliest).min(latest),
-                address,
-                size,
-                stack: StackId(stacks.next()? as u32),
-                duration_ns: if template.duration_ns != 0 { durations.next()? } else { 0 },
-                aux: if template.aux != 0 { auxes.next()? } else { 0 },
-                ..*template
-            });
-            Some(())
-        })
-        .ok_or_else(|| Error::Malformed("a column ends early or names no context".into()))
+    events.resize(header.events as usize, Event::default());
+    for event in events {
+        *event = *templates.get(usize::try_from(contexts.next()?).ok()?)?;
+        time = time.wrapping_add(unzigzag(times.next()?));
+        address ^= addresses.next()?;
+        size ^= sizes.next()?;
+        (event.time_ns, event.address, event.size) =
+            (time.max(earliest).min(latest), address, size);
+        event.stack = StackId(stacks.next()? as u32);
+        if event.duration_ns != 0 {
+            event.duration_ns = durations.next()?;
+        }
+        if event.aux != 0 {
+            event.aux = auxes.next()?;
+        }
+    }
+    Some(())
 }

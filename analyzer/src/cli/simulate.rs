@@ -46,6 +46,7 @@ pub(super) fn run(args: Args) -> Result<Status> {
     }
     let input = open(&args.input)?;
     let options = Options {
+        breadth: crate::whatif::Breadth::All,
         changes: if args.conf.is_empty() { Change::ALL.to_vec() } else { Vec::new() },
         confs: args.conf,
         capacity: args.capacity,

@@ -2,7 +2,7 @@
 
 use super::{Case, Finding, Kind};
 use crate::units::{bytes, count};
-use crate::whatif::{self, Change, Options, Outcome, Run, WhatIf};
+use crate::whatif::{self, Breadth, Change, Options, Outcome, Run, WhatIf};
 use serde::Serialize;
 
 /// How many settings are offered for one finding.
@@ -85,11 +85,22 @@ pub(crate) fn test_fixes(case: &Case, findings: &mut [&mut Finding]) -> Option<W
         return None;
     }
     let changes = Change::ALL.into_iter().filter(|&change| tests.contains(&Test::Change(change)));
-    let options = Options { changes: changes.collect(), ..Options::default() };
-    let what_if =
+    let changes: Vec<Change> = changes.collect();
+    let search = |breadth| {
+        let options = Options { changes: changes.clone(), breadth, ..Options::default() };
         whatif::search(case.recording, case.timeline, case.allocator, &options).unwrap_or_else(
             |error| WhatIf { unavailable: Some(format!("{error:#}.")), ..WhatIf::default() },
-        );
+        )
+    };
+    let wants_settings = tests.contains(&Test::Settings);
+    let mut what_if = search(if wants_settings { Breadth::Likeliest } else { Breadth::Recorded });
+    // Settings only win back what the allocator wastes, so without waste there is no more to find.
+    let ledger = case.ledger();
+    let wasteful = case.is_material(ledger.pinned + ledger.releasable + ledger.rounding);
+    let found = settings(&what_if).iter().any(|fix| fix.outcome == Some(Outcome::Fits.name()));
+    if wants_settings && wasteful && !found && what_if.unavailable.is_none() {
+        what_if = search(Breadth::All);
+    }
 
     for finding in findings {
         let mut remarks = Vec::new();
@@ -157,7 +168,10 @@ fn no_setting(what_if: &WhatIf) -> Fix {
     let narrow = what_if.runs.iter().find(|run| !run.recorded && run.outcome == Outcome::Marginal);
     if let Some(run) = narrow.filter(|_| what_if.died) {
         let conf = if run.conf.is_empty() { "the default" } else { &run.conf };
-        let replay = format!("The best of {tried} is {conf}. {}", describe(run, what_if));
+        let replay = format!(
+            "The best of the {tried} that were replayed is {conf}. {}",
+            describe(run, what_if)
+        );
         return Fix {
             replay: Some(replay),
             is_remark: true,
@@ -168,11 +182,11 @@ fn no_setting(what_if: &WhatIf) -> Fix {
         Some(why) => ("No allocator setting could be tested.", why.clone()),
         None if what_if.died => (
             "No allocator setting helps.",
-            format!("In replay, all {tried} alternatives run out of memory too."),
+            format!("The job also runs out of memory under the {tried} that were replayed."),
         ),
         None => (
             "No allocator setting helps.",
-            format!("In replay, none of {tried} alternatives does better."),
+            format!("None of the {tried} that were replayed does better."),
         ),
     };
     Fix { replay: Some(replay), is_remark: true, ..Fix::advice(text) }

@@ -71,12 +71,13 @@ impl Reader {
             Piece::Events { header, chunk } => {
                 self.world.symbols.absorb(&chunk.symbols);
                 self.at.events = header.first_event;
-                for item in chunk.items() {
-                    match item {
-                        Item::Event(event) => self.event(event),
-                        Item::Note(time_ns, note) => self.note(time_ns, note),
-                    }
+                let mut done = 0;
+                for (before, time_ns, note) in &chunk.notes {
+                    self.events(&chunk.events[done..*before]);
+                    self.note(*time_ns, note);
+                    done = *before;
                 }
+                self.events(&chunk.events[done..]);
             }
             Piece::Gap(gap) if gap.time_ns.end >= self.plan.from_ns => {
                 self.out.lost_events = self.out.lost_events.saturating_add(gap.events);
@@ -135,7 +136,26 @@ impl Reader {
         }
     }
 
-    #[inline]
+    fn events(&mut self, mut events: &[Event]) {
+        while let [event, rest @ ..] = events {
+            events = rest;
+            // Most frees complete at once, and the completion alone says all that the pair does.
+            let redundant = event.op == Op::FreeRequested
+                && self.open
+                && rest.first().is_some_and(|next| {
+                    (next.op, next.address, next.pid, next.flags)
+                        == (Op::FreeCompleted, event.address, event.pid, event.flags)
+                });
+            if redundant {
+                self.at.events += 1;
+                self.out.events += 1;
+            } else {
+                self.event(event);
+            }
+        }
+    }
+
+    #[inline(always)]
     fn event(&mut self, event: &Event) {
         let open = self.advance(event.time_ns);
         let index = self.world.locate(event);

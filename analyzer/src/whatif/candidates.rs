@@ -2,7 +2,7 @@
 
 use super::steps::Seen;
 use super::subject::Subject;
-use super::{Options, check_conf};
+use super::{Breadth, Options, check_conf};
 use crate::allocator::settings::Settings;
 use crate::allocator::tokens::entries;
 use crate::allocator::version::Version;
@@ -25,6 +25,8 @@ const SEARCHED: &[&str] = &[
     "roundup_power2_divisions:16",
     "roundup_power2_divisions:4",
 ];
+
+const LIKELIEST: &[&str] = &["", EXPANDABLE, "max_split_size_mb:128"];
 
 /// The settings that the search replaces. The job's others stay.
 const TUNED: &[&str] = &[
@@ -159,7 +161,12 @@ pub(super) fn trials(subject: &Subject, options: &Options) -> Result<Vec<Trial>>
     }
     if options.confs.is_empty() {
         trials.push(Trial::recorded(subject));
-        for candidate in SEARCHED {
+        let searched = match options.breadth {
+            Breadth::Recorded => &[],
+            Breadth::Likeliest => LIKELIEST,
+            Breadth::All => SEARCHED,
+        };
+        for candidate in searched {
             let conf = replaced(&subject.conf, TUNED, candidate);
             let idle = candidate.starts_with("garbage") && !has_fraction(subject);
             let known = Settings::parse(candidate, subject.parser()).is_ok();

@@ -28,16 +28,31 @@ use std::cmp::Reverse;
 use subject::{Platform, Subject};
 use verdict::Judge;
 
+/// One version for each way of breaking ties, for a capture that names none.
+const GUESSED_VERSIONS: [Version; 3] = [Version::v2(11), Version::NEWEST, Version::v2(12)];
+
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Options {
     /// Each replaces the job's settings. With none, a sensible set is searched.
     pub confs: Vec<String>,
+    pub breadth: Breadth,
     /// Changes to the job's code to try as well. Those that would change nothing are left out.
     pub changes: Vec<Change>,
     /// The size of another card. What was recorded outside the allocator still takes its share.
     pub capacity: Option<u64>,
     /// Costs about seven more passes over the recording.
     pub smallest_capacity: bool,
+}
+
+/// How many settings a search tries. Each costs a replay.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Breadth {
+    /// Only the job's own.
+    Recorded,
+    /// One of each family that cures fragmentation.
+    Likeliest,
+    #[default]
+    All,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -121,10 +136,25 @@ pub(crate) fn search(
     options: &Options,
 ) -> Result<WhatIf> {
     let mut subject = Subject::new(recording, timeline, allocator);
-    let trials = candidates::trials(&subject, options)?;
+    if subject.torch.is_none() {
+        subject.platform.version = GUESSED_VERSIONS[0];
+    }
+    let result = search_as(&subject, options)?;
+    // Other guesses cost passes over the recording, so they wait until the first one is refuted.
+    if result.fidelity.matched < result.fidelity.allocations {
+        let likelier = likeliest_platform(&subject);
+        if std::mem::replace(&mut subject.platform, likelier) != likelier {
+            return search_as(&subject, options);
+        }
+    }
+    Ok(result)
+}
+
+fn search_as(subject: &Subject, options: &Options) -> Result<WhatIf> {
+    let trials = candidates::trials(subject, options)?;
     let mut result = WhatIf {
-        pid: allocator.pid,
-        device: allocator.device,
+        pid: subject.allocator.pid,
+        device: subject.allocator.device,
         unavailable: subject.unavailable().map(str::to_owned),
         recorded_conf: subject.conf.clone(),
         died: subject.fatal.is_some(),
@@ -133,26 +163,25 @@ pub(crate) fn search(
     if result.unavailable.is_some() {
         return Ok(result);
     }
-    subject.platform = likeliest_platform(&subject);
 
     // The first replay checks the model, and the second that a free-running replay ends as the
     // job did. Without another card, the first also stands for the recorded settings.
-    let own = Trial::recorded(&subject);
+    let own = Trial::recorded(subject);
     let room = options.capacity.map_or(Room::Recorded, Room::Card);
     let is_fact = |trial: &Trial| trial.recorded && options.capacity.is_none();
     let mut replays = vec![
-        Replay::new(&subject, &own, Room::Guided),
-        Replay::new(&subject, &Trial { recorded: false, ..own.clone() }, Room::Recorded),
+        Replay::new(subject, &own, Room::Guided),
+        Replay::new(subject, &Trial { recorded: false, ..own.clone() }, Room::Recorded),
     ];
-    replays.extend(trials.iter().filter(|t| !is_fact(t)).map(|t| Replay::new(&subject, t, room)));
-    let seen = replay::run_all(&subject, &mut replays);
+    replays.extend(trials.iter().filter(|t| !is_fact(t)).map(|t| Replay::new(subject, t, room)));
+    let seen = replay::run_all(subject, &mut replays);
 
     if seen.overflowed {
         return Ok(WhatIf { unavailable: Some(subject::TOO_BIG.to_owned()), ..result });
     }
     let (guided, mut others) = (&replays[0], replays[2..].iter());
     result.fidelity = Fidelity { allocations: seen.allocations, matched: guided.matched };
-    let judge = Judge::new(&subject, result.fidelity, guided, &replays[1]);
+    let judge = Judge::new(subject, result.fidelity, guided, &replays[1]);
     result.limit = options
         .capacity
         .map_or(judge.recorded_limit(), |_| others.clone().next().and_then(Replay::limit));
@@ -160,16 +189,13 @@ pub(crate) fn search(
         .filter_map(|trial| {
             let run =
                 if is_fact(trial) { judge.fact(trial) } else { judge.run(trial, others.next()?) };
-            trial
-                .change
-                .is_none_or(|change| change.applies(&subject, &seen))
-                .then_some((trial, run))
+            trial.change.is_none_or(|change| change.applies(subject, &seen)).then_some((trial, run))
         })
         .unzip();
     if options.smallest_capacity {
-        smallest::fill(&subject, &seen, options.capacity, &trials, &mut runs);
+        smallest::fill(subject, &seen, options.capacity, &trials, &mut runs);
     }
-    result.caveats = caveats::list(&subject, &seen, result.fidelity, &judge, options);
+    result.caveats = caveats::list(subject, &seen, result.fidelity, &judge, options);
 
     (result.changes, result.runs) = runs.into_iter().partition(|run| run.change.is_some());
     result.changes.dedup_by(|with_setting, alone| {
@@ -203,9 +229,8 @@ fn likeliest_platform(subject: &Subject) -> Platform {
     };
     let (mut matched, mut platform) = (0, subject.platform);
     if subject.torch.is_none() {
-        let versions = [Version::v2(11), Version::NEWEST, Version::v2(12)];
         (matched, platform) =
-            best(versions.map(|version| Platform { version, ..platform }).to_vec());
+            best(GUESSED_VERSIONS.map(|version| Platform { version, ..platform }).to_vec());
     }
     let size_matters = subject.settings.expandable_segments && subject.was_full();
     if size_matters && subject.allocator.total.is_none() && matched < subject.allocator.allocations

@@ -18,7 +18,7 @@ pub(super) const MOST_TENSORS: usize = 1 << 20;
 pub(super) const TOO_BIG: &str = "The recording has more tensors alive at once, or more streams and pools, than can be replayed.";
 
 /// What the simulator must be told, and a snapshot does not say.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Platform {
     pub version: Version,
     /// Sets the address space of an expandable segment. A guess is never used as a capacity.
