@@ -3,7 +3,6 @@
 //! Data flows one way, and each module imports only from those before it: `input`, `allocator`,
 //! `timeline`, `simulator`, `whatif`, `findings`, `report`, `render`, `cli`. The supported
 //! interface is the command line and its JSON.
-#![allow(dead_code)]
 
 mod allocator;
 mod cli;

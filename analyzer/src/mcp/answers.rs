@@ -152,6 +152,7 @@ impl Question for Simulate {
             whatif::check_conf(conf, Version::NEWEST)?;
         }
         let options = Options {
+            breadth: crate::whatif::Breadth::All,
             changes: if self.conf.is_empty() { Change::ALL.to_vec() } else { Vec::new() },
             capacity: parse("capacity", &self.capacity, parse_bytes)?,
             smallest_capacity: self.smallest_capacity,

@@ -196,13 +196,11 @@ fn caveats(analysis: &Analysis, replays: &[(usize, WhatIf)]) -> Vec<String> {
     let mut all = analysis.losses();
     for timeline in analysis.timelines() {
         // A process with no GPU memory, such as a launcher, lacks everything and needs none of it.
-        let relevant = |index: &usize| {
-            timeline.allocators.is_empty()
-                || timeline.allocators.iter().any(|a| a.process == *index)
-        };
-        let of_processes = (0..timeline.processes.len())
-            .filter(relevant)
-            .flat_map(|index| &timeline.processes[index].coverage);
+        let mut relevant: Vec<_> = timeline.gpu_processes().map(|(_, process)| process).collect();
+        if relevant.is_empty() {
+            relevant.extend(&timeline.processes);
+        }
+        let of_processes = relevant.into_iter().flat_map(|process| &process.coverage);
         all.extend(
             timeline.coverage.iter().chain(of_processes).map(|coverage| coverage.detail.clone()),
         );

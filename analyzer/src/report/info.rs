@@ -75,11 +75,9 @@ pub(crate) fn info(analysis: &Analysis, unread: &[String]) -> Info {
         let mut missing: Vec<String> =
             timeline.coverage.iter().map(|coverage| coverage.detail.clone()).collect();
         let mut processes = Vec::new();
-        for (index, process) in timeline.processes.iter().enumerate() {
+        for (index, process) in timeline.gpu_processes() {
             let own = || timeline.allocators.iter().filter(|allocator| allocator.process == index);
-            if own().next().is_none() && process.calls.is_empty() {
-                continue;
-            }
+
             missing.extend(process.coverage.iter().map(|coverage| coverage.detail.clone()));
             let (info, exit) =
                 (process.info.clone(), process.exit.map(|(_, exit)| exit).unwrap_or_default());

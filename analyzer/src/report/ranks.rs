@@ -2,7 +2,9 @@
 
 use super::Who;
 use super::allocator::AllocatorReport;
+use crate::findings::Culprit;
 use serde::Serialize;
+use std::collections::BTreeSet;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Ranks {
@@ -27,11 +29,9 @@ pub(crate) struct Difference {
 pub(super) fn ranks(allocators: &[AllocatorReport], subject: usize) -> Option<Ranks> {
     let first = &allocators[subject];
     let failed_ns = first.failed_unix_ns?;
+    let lines: BTreeSet<String> = first.live_sites.iter().map(Culprit::location).collect();
     let shares_a_line = |other: &AllocatorReport| {
-        other
-            .live_sites
-            .iter()
-            .any(|site| first.live_sites.iter().any(|own| own.location() == site.location()))
+        other.live_sites.iter().any(|site| lines.contains(&site.location()))
     };
     // A rank that only touches a second device is no peer there, and neither is an unrelated job.
     let is_peer = |other: &AllocatorReport| {
@@ -65,13 +65,20 @@ pub(super) fn ranks(allocators: &[AllocatorReport], subject: usize) -> Option<Ra
         .rows
         .iter()
         .filter_map(|row| compare(row.label.into(), row.bytes?, &|peer| peer.row(row.name)));
-    let sites = first.live_sites.iter().filter_map(|site| {
-        let location = site.location();
-        let same = |peer: &AllocatorReport| {
-            Some(peer.live_sites.iter().filter(|s| s.location() == location).map(|s| s.bytes).sum())
-        };
-        compare(format!("Live from {location}"), same(first)?, &same)
-    });
+    let sites =
+        first.live_sites.iter().take_while(|site| site.bytes > noticeable).filter_map(|site| {
+            let location = site.location();
+            let same = |peer: &AllocatorReport| {
+                Some(
+                    peer.live_sites
+                        .iter()
+                        .filter(|s| s.location() == location)
+                        .map(|s| s.bytes)
+                        .sum(),
+                )
+            };
+            compare(format!("Live from {location}"), same(first)?, &same)
+        });
     let later = || peers.iter().filter_map(|peer| peer.failed_unix_ns);
     Some(Ranks {
         first: first.who.clone(),

@@ -20,7 +20,6 @@ mod tally;
 mod tests;
 mod world;
 
-#[allow(unused_imports)]
 pub(crate) use {
     calls::{CallSite, CallStats, Calls, Load},
     counters::Counters,
@@ -41,7 +40,7 @@ use ingcap::{
     Capture, Coverage, Decoder, Exit, Frame, Gpu, Missing, Pressure, Source, StackId, Symbols,
 };
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 
 #[derive(Debug, Default)]
@@ -150,17 +149,14 @@ impl Timeline {
 
         let key = |process: &Process| (process.info.pid, process.info.identity);
         let mut known: FxHashMap<_, _> = self.processes.iter().map(key).zip(0..).collect();
+        let last_holders: FxHashMap<u32, usize> =
+            self.processes.iter().map(|process| process.info.pid).zip(0..).collect();
         let mut renumbered = Vec::new();
         for process in later.processes {
             // A process whose description was lost to damage is the pid's last holder.
             let undescribed = process.info.identity == 0 && process.info.name.is_empty();
-            let last_holder =
-                || self.processes.iter().rposition(|p| p.info.pid == process.info.pid);
-            match known
-                .get(&key(&process))
-                .copied()
-                .or_else(|| undescribed.then(last_holder).flatten())
-            {
+            let last_holder = last_holders.get(&process.info.pid).filter(|_| undescribed);
+            match known.get(&key(&process)).or(last_holder).copied() {
                 Some(index) => {
                     self.processes[index].append(process, undescribed);
                     renumbered.push(index);
@@ -209,6 +205,16 @@ impl Timeline {
                 .calls
                 .retain(|(device, _), _| wanted && filter.device.is_none_or(|d| d == *device));
         }
+    }
+
+    /// The processes that used GPU memory or made CUDA calls, with their indexes.
+    pub fn gpu_processes(&self) -> impl Iterator<Item = (usize, &Process)> {
+        let users: FxHashSet<usize> =
+            self.allocators.iter().map(|allocator| allocator.process).collect();
+        self.processes
+            .iter()
+            .enumerate()
+            .filter(move |(index, process)| users.contains(index) || !process.calls.is_empty())
     }
 
     pub fn source(&self) -> Source {
