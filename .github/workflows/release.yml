@@ -1,0 +1,79 @@
+name: Release
+
+# A tag makes a draft release. A run by hand only builds.
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+env:
+  RUSTUP_TOOLCHAIN: 1.95.0
+
+jobs:
+  build:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { program: ingero-analyze, target: x86_64-unknown-linux-gnu, os: ubuntu-22.04 }
+          - { program: ingero-analyze, target: aarch64-unknown-linux-gnu, os: ubuntu-22.04-arm }
+          - { program: ingero-analyze, target: aarch64-apple-darwin, os: macos-latest }
+          - { program: ingero-analyze, target: x86_64-pc-windows-msvc, os: windows-latest }
+          - { program: ingero-record, target: x86_64-unknown-linux-gnu, os: ubuntu-24.04 }
+          - { program: ingero-record, target: aarch64-unknown-linux-gnu, os: ubuntu-24.04-arm }
+    runs-on: ${{ matrix.os }}
+    env:
+      PROGRAM: ${{ matrix.program }}
+      TARGET: ${{ matrix.target }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --target "$TARGET"
+      - name: Build the analyzer, and run its demo
+        if: matrix.program == 'ingero-analyze'
+        run: cargo run --locked --release -p ingero-analyze --target "$TARGET" -- demo incident
+      - name: Build the recorder for an old glibc
+        if: matrix.program == 'ingero-record'
+        run: |
+          binary=$(.ci/build-recorder)
+          "$binary" --version
+      - name: Pack
+        run: |
+          name=$PROGRAM-$TARGET
+          mkdir "$name" dist
+          cp README.md LICENSE "$name"
+          if [ "$PROGRAM" = ingero-record ]; then cp ebpf/LICENSE-* "$name"; fi
+          if [ "$RUNNER_OS" = Windows ]; then
+            cp "target/$TARGET/release/$PROGRAM.exe" "$name"
+            7z a "dist/$name.zip" "$name"
+          else
+            cp "target/$TARGET/release/$PROGRAM" "$name"
+            tar -czf "dist/$name.tar.gz" "$name"
+          fi
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.program }}-${{ matrix.target }}
+          path: dist/*
+
+  publish:
+    if: github.ref_type == 'tag'
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          merge-multiple: true
+      - env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+        run: |
+          sha256sum ingero-* >SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --generate-notes ingero-* SHA256SUMS
