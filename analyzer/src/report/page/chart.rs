@@ -139,3 +139,28 @@ impl Chosen<'_> {
         sample.map(|sample| sample.start)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thinning_keeps_brief_peaks_of_use_and_of_reserve() {
+        let point = |events| {
+            let (live, releasable) = match events {
+                1234 => (900, 0),
+                1235 => (1, 2000),
+                _ => (10, 10),
+            };
+            (
+                Position { events, ..Position::default() },
+                Ledger { live, releasable, ..Ledger::default() },
+            )
+        };
+        let kept = thin((0..5000).map(point).collect(), 30);
+        assert!(kept.len() <= 31);
+        for events in [0, 1234, 1235, 4999] {
+            assert!(kept.iter().any(|(at, _)| at.events == events), "{events}");
+        }
+    }
+}

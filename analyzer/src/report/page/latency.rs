@@ -2,11 +2,12 @@
 
 use super::Chosen;
 use crate::timeline::Load;
+use ingcap::Effect;
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-/// The calls that took longest in all are shown.
+/// Those that allocate come first, then those that free, and of each the slowest in all.
 const MOST_CALLS: usize = 6;
 
 #[derive(Serialize)]
@@ -26,8 +27,12 @@ pub(super) fn latency(chosen: &Chosen) -> Vec<Latency> {
     let Chosen { timeline, allocator, detail, .. } = *chosen;
     let calls = timeline.processes[allocator.process].calls.iter();
     let mut calls: Vec<_> = calls.filter(|((device, _), _)| *device == allocator.device).collect();
-    // A call that only ever ran inside another repeats what that one shows.
-    calls.sort_by_key(|(_, stats)| (stats.nested == stats.all.calls, Reverse(stats.all.total_ns)));
+    calls.sort_by_key(|((_, op), stats)| {
+        // A call that only ever ran inside another repeats what that one shows.
+        let repeats = stats.nested == stats.all.calls;
+        let kind = (op.effect() != Effect::Allocates, op.effect() != Effect::Frees);
+        (repeats, kind, Reverse(stats.all.total_ns))
+    });
     calls.truncate(MOST_CALLS);
     let each = calls.into_iter().map(|((_, op), stats)| {
         let numbers = || stats.windows.keys().copied();

@@ -9,8 +9,6 @@ mod flame;
 mod latency;
 mod map;
 mod stacks;
-#[cfg(test)]
-mod tests;
 mod tiles;
 mod trials;
 

@@ -163,3 +163,25 @@ impl<S: Serialize> Serialize for Cell<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::timeline::Tensor;
+
+    #[test]
+    fn a_small_tensor_between_large_holes_stays_itself() {
+        let block = |size, state, stack| {
+            let tensor = Tensor { stack: StackId(stack), ..Tensor::default() };
+            BlockView { address: 0, size, state, tensor }
+        };
+        let hole = block(1 << 30, State::Free, 0);
+        let mut blocks = vec![block(512, State::Live, 1); 10_000];
+        blocks.extend([hole, block(512, State::Live, 2), hole]);
+        let found: Vec<_> = (cells(&blocks, 16 << 20).iter())
+            .map(|cell| (cell.bytes, cell.blocks, cell.idle, cell.stack.0))
+            .collect();
+        let hole = (1 << 30, 1, 1 << 30, 0);
+        assert_eq!(found, [(5_120_000, 10_000, 0, 1), hole, (512, 1, 0, 2), hole]);
+    }
+}

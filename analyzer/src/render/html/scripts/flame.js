@@ -18,7 +18,7 @@ function flameTree(flame, withLibraries) {
     const frames = framesOf(stack).filter((frame) => withLibraries || !frame.library || frame.blamed);
     return frames.reverse().map((frame) => ({
       id: frame.id,
-      label: `${frame.name}  ${shortPlace(frame)}`,
+      label: `${frame.name} (${shortPlace(frame)})`,
       place: `${frame.file}:${frame.line} in ${frame.name}`,
       kind: frame.library ? "library" : "own",
     }));
@@ -62,7 +62,7 @@ function flameGraph(view) {
 
     const box = ({ x, length, depth, kind, label, size }, index) => {
       const room = Math.floor((length - 10) / 6.7);
-      const full = `${label}  ${bytes(size)}`;
+      const full = `${label} · ${bytes(size)}`;
       const text = full.length <= room ? full : label.length <= room ? label : `${label.slice(0, room - 1)}…`;
       return [
         svg("rect", { class: kind, x, y: depth * ROW, width: length - 1, height: ROW - 2, rx: 2, "data-node": index }),

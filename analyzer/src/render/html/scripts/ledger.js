@@ -20,8 +20,11 @@ function ledger(view, pick) {
   const top = Math.max(1024, limits.length > 0 ? busiest : busiest * 1.08, ...limits.map(([size]) => size));
 
   const [LEFT, TOP, BOTTOM] = [56, 36, 250];
-  // Which of a point's first two numbers places it: time, or events.
-  let axis = view.timed ? 0 : 1;
+  // Which of a point's first two numbers places it: time, or events where time would squeeze
+  // nearly all of them into a sliver.
+  const timeAt = (share) => points.find(([, events]) => events - points[0][1] >= share * (points.at(-1)[1] - points[0][1]))[0];
+  const isBurst = timeAt(0.9) - timeAt(0.1) < 0.15 * (points.at(-1)[0] - points[0][0]);
+  let axis = view.timed && !isBurst ? 0 : 1;
   let cursor = null;
   let x = () => 0;
   const y = (size) => BOTTOM - (size / top) * (BOTTOM - TOP);
@@ -46,7 +49,7 @@ function ledger(view, pick) {
       return svg("path", { class: bands[band][0], d: heights.map(column).join("") });
     };
     const most = Math.floor(width / 110);
-    const labelsX = axis === 0 ? timeTicks(low, high, most) : ticks(low, high, most, decimalSteps).values.map((n) => [n, count(n)]);
+    const labelsX = axis === 0 ? timeTicks(low, high, most) : ticks(low, high, most, decimalSteps).values.map((n, index) => [n, index ? count(n) : `event ${count(n)}`]);
     const labelsY = ticks(0, top, 6, binarySteps).values.map((size) => [size, size ? withoutZeros(bytes(size)) : "0"]);
     replace(chart,
       axisY(labelsY, y, LEFT, right),
@@ -113,7 +116,7 @@ function ledger(view, pick) {
 
   const kinds = Object.keys(MARKERS).filter((kind) => markers.some((each) => each.kind === kind));
   const drawnRetries = markers.filter((each) => each.kind === "retry").length;
-  const axes = view.timed && choices("Horizontal axis", ["By time", "By events"], 0, (chosen) => ((axis = chosen), chart.redraw()));
+  const axes = view.timed && choices("Horizontal axis", ["By time", "By events"], axis, (chosen) => ((axis = chosen), chart.redraw()));
   return card("ledger", "Where the memory was", axes,
     h("div", { class: "split" },
       h("div", {}, chart,

@@ -75,7 +75,7 @@ function segmentMap(view) {
 
   function draw(width) {
     const [ROW, PITCH, rows] = [17, 25, width < 500 ? 16 : 14];
-    const gap = Math.min(4, (0.2 * rows * width) / mostTiles);
+    const gap = Math.min(3, (0.07 * rows * width) / mostTiles);
     const scale = (rows * width - gap * mostTiles) / largest;
     // The rectangles that a stretch of the tape takes, one in each row that it reaches.
     const pieces = (start, length, top, attributes, least = 0, grown = 0) => {
@@ -160,7 +160,7 @@ function segmentMap(view) {
       h("div", { class: "flow" },
         h("div", {}, h("div", { class: "row scrubber" }, slider), totals),
         picture,
-        key([swatch("live"), "Tensor"], [swatch("pinning"), "Tensor that pins (drawn taller, and wide enough to see)"],
+        key([swatch("live"), "Tensor"], [swatch("pinning"), "Tensor that pins (enlarged)"],
           anyPending && [swatch("pending"), "Pending free"], [swatch("pinned"), "Idle but pinned"], [swatch("releasable"), "Releasable"])),
       h("div", { class: "flow" }, holes, inspector)));
   section.goTo = (events) => {

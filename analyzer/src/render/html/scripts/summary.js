@@ -70,12 +70,12 @@ function findings() {
   const site = ({ bytes: size, role, count: times, location, stack }) =>
     h("details", {},
       h("summary", {}, h("code", {}, location),
-        h("span", { class: "note" }, `  ${size > 0 ? bytes(size) : ""} ${role}, ×${count(times)}`)),
+        h("span", { class: "note" }, ` ${size > 0 ? bytes(size) : ""} ${role}, ×${count(times)}`)),
       stackList(stack));
   const field = (name, value) => value.length > 0 && [h("dt", {}, name), h("dd", {}, value)];
   const finding = (each) =>
     h("details", { class: "finding", open: each.severity === "low" ? null : "" },
-      h("summary", {}, badge(SEVERITIES[each.severity]), `  ${each.title} `, h("code", { class: "note" }, each.kind)),
+      h("summary", {}, badge(SEVERITIES[each.severity]), ` ${each.title} `, h("code", { class: "note" }, each.kind)),
       h("dl", {},
         page.views.length > 1 && field("In", each.label + (each.also ? ` and ${counted(each.also, "other")}` : "")),
         field("Root", each.root),

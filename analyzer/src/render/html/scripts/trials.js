@@ -27,7 +27,8 @@ function trials(view) {
   ];
   return card("trials", title, null,
     note("The job's own requests, replayed through a simulator of PyTorch's allocator. Under the recorded settings, replay put ",
-      `${count(matched)} of ${counted(allocations, "allocation")} at their recorded addresses. Marginal promises nothing either way.`),
+      `${count(matched)} of ${counted(allocations, "allocation")} at their recorded addresses. `,
+      "Headroom is what was left at the tightest moment. Marginal promises nothing either way."),
     table(["Outcome", "Change", ">Peak reserved", ">Headroom", ">Retries", ">Driver calls"], runs.map(row)),
     caveats.map((text) => note(text)));
 }
