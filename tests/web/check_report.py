@@ -97,7 +97,7 @@ def names_stay_text(page: Page) -> None:
 
 def every_view_draws(page: Page, views: int) -> None:
     expect(page.locator("#view option")).to_have_count(views)
-    seen = set()
+    seen = {page.inner_text("#flame")}
     for index in (0, 1, views - 1):
         page.select_option("#view", index=index)
         expect(page.locator("#map .plot rect").first).to_be_attached()
