@@ -24,7 +24,7 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
     render::explain::explain(&report, true).to_text();
 
     let (recording, timeline) = &analysis.parts[0];
-    match (choice % 7, timeline.allocators.first()) {
+    match (choice % 9, timeline.allocators.first()) {
         (0, _) => {
             let data = Data::new(&recordings, None);
             for table in TABLES {
@@ -52,6 +52,7 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
             let layouts = report::layout::layouts(&analysis, Default::default())?;
             render::layout::layouts(&layouts, 24).to_text();
         }
+        (6, _) => drop(render::html::html(&report::page::page(&analysis, &report), &report)?),
         _ => {
             let callers = report::callers::callers(&analysis, Default::default(), 15);
             render::processes::callers(&callers, true).to_markdown();
@@ -66,5 +67,5 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
 fn a_sound_capture_gets_through_every_stage() {
     let demo = crate::demo::DEMOS.iter().find(|demo| demo.name == "stream_pools").unwrap();
     let capture = demo.generate().unwrap();
-    (0..7).for_each(|choice| stages(&capture, choice).unwrap());
+    (0..9).for_each(|choice| stages(&capture, choice).unwrap());
 }

@@ -55,7 +55,7 @@ class Capture:
 def torch_viewer(tools: Path) -> Path:
     viewer = tools / "_memory_viz.py"
     if not viewer.exists():
-        import fetch  # type: ignore[import-not-found, unused-ignore]
+        import fetch
 
         with fetch.open_wheel(fetch.wheels()[TORCH]) as file, zipfile.ZipFile(file) as wheel:
             viewer.write_bytes(wheel.read("torch/cuda/_memory_viz.py"))
@@ -81,7 +81,7 @@ def check_torch(capture: Capture, tools: Path) -> None:
 
 
 def check_perfetto(capture: Capture, tools: Path) -> None:
-    from perfetto.trace_processor import platform, protos  # type: ignore[import-not-found, unused-ignore]
+    from perfetto.trace_processor import platform, protos
 
     peak = max(a["peak_allocated_bytes"] or 0 for a in capture.allocators)
     calls = capture.sql("SELECT count(*) FROM events WHERE op LIKE 'cu%' OR op = 'oom'")[0][0]
@@ -106,7 +106,7 @@ def check_perfetto(capture: Capture, tools: Path) -> None:
 
 
 def check_parquet(captures: list[Capture]) -> None:
-    import duckdb  # type: ignore[import-not-found, unused-ignore]
+    import duckdb
 
     for capture in captures:
         folder = capture.export("parquet")

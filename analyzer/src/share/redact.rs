@@ -22,6 +22,7 @@ const COMMON_NAMES: [&str; 12] = [
 ];
 /// A shorter name is removed only where it stands as a word: `ward` must not spoil `forward`.
 const ALWAYS_REMOVED_FROM: usize = 6;
+const MAX_TAIL_PARTS: usize = 32;
 const MAX_NAMES: usize = 256;
 
 /// A capture goes through twice: the first time teaches the names that may occur anywhere.
@@ -220,8 +221,12 @@ fn library_tail(path: &str) -> Option<String> {
     let installed =
         parts.iter().rposition(|part| matches!(*part, "site-packages" | "dist-packages"));
     let start = installed.or_else(|| {
-        is_library(path)
-            .then(|| (0..parts.len()).rfind(|&start| is_library(&parts[start..].join("/"))))?
+        is_library(path).then(|| {
+            (0..parts.len())
+                .rev()
+                .take(MAX_TAIL_PARTS)
+                .find(|&start| is_library(&parts[start..].join("/")))
+        })?
     })?;
     // The folders of generated and downloaded code are named after users and their models.
     let generated =
