@@ -5,7 +5,7 @@ use super::flame::Live;
 use super::stacks::{Interned, Stack, Stacks};
 use super::tiles::{self, Tile};
 use crate::report::Analysis;
-use crate::timeline::{Moment, Position};
+use crate::timeline::{Allocator, Counters, Moment, Position};
 use ingcap::StackId;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ pub(super) struct Map {
 
 #[derive(Serialize)]
 struct Frame {
-    /// `oom`, `peak`, `onset` or `end`, for the moments that have a name.
+    /// `oom`, `peak`, `retry`, `onset` or `end`, for the moments that have a name.
     at: Option<&'static str>,
     time_ns: u64,
     events: u64,
@@ -38,7 +38,7 @@ struct Frame {
 /// One moment, reduced to what will be drawn of it.
 pub(super) struct Picture {
     position: Position,
-    counters: crate::timeline::Counters,
+    counters: Counters,
     /// The largest few of each stream, pool and size class.
     holes: BTreeMap<(u64, u64, bool), Vec<u64>>,
     tiles: Vec<Tile<StackId>>,
@@ -56,6 +56,7 @@ impl Map {
         let names = [
             ("oom", fatal.map(|failure| failure.mark.at)),
             ("peak", Some(allocator.peak_allocated.at)),
+            ("retry", fullest_retry(allocator)),
             ("onset", chosen.onset()),
             ("end", Some(allocator.end.at)),
         ];
@@ -121,8 +122,9 @@ fn positions(chosen: &Chosen) -> (Vec<Position>, Vec<Position>) {
     key.push(allocator.peak_allocated.at);
     key.dedup();
 
-    let mut others = vec![allocator.peak_reserved.at, allocator.end.at];
-    others.extend(chosen.onset());
+    // Of two at the same event the first stays, so those with names come first.
+    let mut others: Vec<_> = fullest_retry(allocator).into_iter().chain(chosen.onset()).collect();
+    others.extend([allocator.end.at, allocator.peak_reserved.at]);
     let even = chosen.detail.frames.saturating_sub(others.len()).max(1);
     let step = allocator.series.len().div_ceil(even).max(1);
     others.extend(allocator.series.iter().skip(step / 2).step_by(step).map(|sample| sample.start));
@@ -130,6 +132,12 @@ fn positions(chosen: &Chosen) -> (Vec<Position>, Vec<Position>) {
     others.sort_by_key(|at| at.events);
     others.dedup_by_key(|at| at.events);
     (key, others)
+}
+
+/// Where the job did not die, this is the moment that shows what was in the way.
+fn fullest_retry(allocator: &Allocator) -> Option<Position> {
+    let retries = allocator.retries.kept.iter().filter(|_| allocator.fatal().is_none());
+    retries.max_by_key(|retry| retry.mark.counters.active()).map(|retry| retry.mark.at)
 }
 
 fn picture(moment: &Moment, cells: usize, is_key: bool) -> Picture {

@@ -98,6 +98,8 @@ struct View<'a> {
     ooms: u64,
     retries: u64,
     request: Option<Site>,
+    /// Set where the request was a CUDA call, and not a tensor.
+    failed_call: Option<&'static str>,
     ledger: &'a LedgerReport,
     chart: chart::Chart,
     map: map::Map,
@@ -205,6 +207,7 @@ fn view<'a>(chosen: &Chosen<'a>, report: &Report, stacks: &mut Stacks) -> View<'
         ooms: own.ooms,
         retries: own.retries,
         request: own.failed_request.as_ref().map(|request| site(&request.site, stacks)),
+        failed_call: own.failed_request.as_ref().map(|r| r.op).filter(|&op| op != "oom"),
         ledger: &own.ledger,
         chart: chart::chart(chosen),
         map: map::Map::default(),

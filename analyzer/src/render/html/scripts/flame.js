@@ -31,7 +31,8 @@ function flameTree(flame, withLibraries) {
 
 function flameGraph(view) {
   const title = "What was live";
-  if (view.flames.length === 0) return card("flame", title, null, note("The capture shows nothing live at the peak."));
+  const unseen = view.peak_allocated === null && note("No tensors were recorded, so what PyTorch's allocator held is not shown.");
+  if (view.flames.length === 0) return card("flame", title, null, unseen || note("The capture shows nothing live at the peak."));
   let flame = view.flames.find((each) => each.at === view.ledger.at) ?? view.flames[0];
   const isOwn = ([stack]) => framesOf(stack).some((frame) => !frame.library);
   const libraries = h("input", { type: "checkbox", onchange: rebuild });
@@ -114,6 +115,6 @@ function flameGraph(view) {
   const names = view.flames.map(({ at }) => (at === "oom" ? "At the OOM" : "At the peak"));
   const moments = choices("Moment", names, view.flames.indexOf(flame), (index) => ((flame = view.flames[index]), rebuild()));
   return card("flame", title, h("div", { class: "row" }, h("label", { class: "note" }, libraries, " Library frames"), moments),
-    graph, readout,
+    unseen, graph, readout,
     key([swatch("own"), "Your code"], [swatch("library"), "Libraries and the rest"], "Width is bytes. Click a frame to zoom in, and All to zoom out"));
 }

@@ -31,7 +31,7 @@ function latency(view) {
     };
     replace(chart,
       axisY(decades.map((ns) => [ns, withoutZeros(duration(ns))]), y, LEFT, right),
-      axisX(timeTicks(low, high, Math.floor(width / 110)), x, BOTTOM + 18),
+      axisX(timeTicks(low, high, Math.max(4, Math.floor(width / 100))), x, BOTTOM + 18),
       windows.map(bar), line);
     show(null);
   }

@@ -16,14 +16,16 @@ function ledger(view, pick) {
   const isBlank = (band, row) => band === freeBand || (bands[band][0] === "unattributed" && row[freeBand] === null);
   const heights = points.map(([, , row]) => row.map((size, band) => (isBlank(band, row) ? 0 : (size ?? 0))));
   const busiest = highest(heights.map(sum));
-  const limits = [[total, "GPU total"], [cap, "Memory fraction"]].filter(([size]) => size && size <= 2.5 * busiest);
+  const limits = [[cap, "Cap"], [total, "Total"]].filter(([size]) => size && size <= 2.5 * busiest);
   const top = Math.max(1024, limits.length > 0 ? busiest : busiest * 1.08, ...limits.map(([size]) => size));
 
+  const fatal = markers.find((each) => each.kind === "fatal");
+  const [first, last] = [points[0], fatal ? [fatal.time_ns, fatal.events] : points.at(-1)];
   const [LEFT, TOP, BOTTOM] = [56, 36, 250];
   // Which of a point's first two numbers places it: time, or events where time would squeeze
   // nearly all of them into a sliver.
-  const timeAt = (share) => points.find(([, events]) => events - points[0][1] >= share * (points.at(-1)[1] - points[0][1]))[0];
-  const isBurst = timeAt(0.9) - timeAt(0.1) < 0.15 * (points.at(-1)[0] - points[0][0]);
+  const timeAt = (share) => (points.find(([, events]) => events - first[1] >= share * (last[1] - first[1])) ?? last)[0];
+  const isBurst = timeAt(0.9) - timeAt(0.1) < 0.15 * (last[0] - first[0]);
   let axis = view.timed && !isBurst ? 0 : 1;
   let cursor = null;
   let x = () => 0;
@@ -35,22 +37,26 @@ function ledger(view, pick) {
   });
 
   function draw(width) {
-    const [low, high, right] = [points[0][axis], points.at(-1)[axis], width - 14];
+    // A dying job can take far longer to exit than it took to fail, so only a little of that is drawn.
+    const [low, right] = [first[axis], width - 14];
+    const high = Math.min(points.at(-1)[axis], low + 1.08 * (last[axis] - low));
     x = (value) => LEFT + clamp((value - low) / (high - low || 1), 0, 1) * (right - LEFT);
     const edges = [...points.map((point) => x(point[axis])), right];
     // A peak that lasted less than a pixel is still drawn a pixel wide.
     const area = (band) => {
       const column = (row, index) => {
-        if (row[band] === 0) return "";
+        if (row[band] === 0 || points[index][axis] > high) return "";
         const [from, to] = [Math.floor(edges[index]), Math.floor(edges[index + 1])];
         const base = sum(row.slice(0, band));
         return `M${from} ${y(base).toFixed(1)}H${Math.max(to, from + 1)}V${y(base + row[band]).toFixed(1)}H${from}Z`;
       };
       return svg("path", { class: bands[band][0], d: heights.map(column).join("") });
     };
-    const most = Math.floor(width / 110);
+    const most = Math.max(4, Math.floor(width / 100));
     const labelsX = axis === 0 ? timeTicks(low, high, most) : ticks(low, high, most, decimalSteps).values.map((n, index) => [n, index ? count(n) : `event ${count(n)}`]);
-    const labelsY = ticks(0, top, 6, binarySteps).values.map((size) => [size, size ? withoutZeros(bytes(size)) : "0"]);
+    const isClear = (size, others) => others.every(([other]) => Math.abs(y(other) - y(size)) > 13);
+    const labelsY = ticks(0, top, 6, binarySteps).values.filter((size) => isClear(size, limits))
+      .map((size) => [size, size ? withoutZeros(bytes(size)) : "0"]);
     replace(chart,
       axisY(labelsY, y, LEFT, right),
       axisX(labelsX, x, BOTTOM + 18),
@@ -59,7 +65,7 @@ function ledger(view, pick) {
         svg("rect", { class: "gap", x: x(from), width: Math.max(2, x(to) - x(from)), y: TOP, height: BOTTOM - TOP })),
       limits.map(([size, name], index) => [
         svg("line", { class: "limit", x1: LEFT, x2: right, y1: y(size), y2: y(size) }),
-        svg("text", { class: "halo", x: LEFT + 6, y: y(size) + 14 + (index > 0 && y(size) < TOP + 14 ? 14 : 0) }, `${name} ${bytes(size)}`),
+        isClear(size, limits.slice(0, index)) && svg("text", { class: "label", x: LEFT - 8, y: y(size) + 4, "text-anchor": "end" }, name),
       ]),
       markers.map((each) => marker(each, right)),
       line);
@@ -70,8 +76,7 @@ function ledger(view, pick) {
     const at = x([time_ns, events][axis]);
     if (kind === "retry") return svg("path", { class: kind, d: `M${at - 3} ${TOP - 8}h6l-3 6Z` });
     if (kind === "caught") return svg("text", { class: kind, x: at, y: TOP - 9, "text-anchor": "middle" }, MARKERS.caught[0]);
-    const fatal = markers.find((other) => other.kind === "fatal");
-    const crowded = kind === "onset" && fatal && Math.abs(x([fatal.time_ns, fatal.events][axis]) - at) < 220;
+    const crowded = kind === "onset" && fatal && Math.abs(x(last[axis]) - at) < 220;
     const leftwards = at > right - 150 || (crowded && at > LEFT + 40);
     const text = kind === "fatal" ? `✕ OOM, asking for ${bytes(size)}` : "Onset";
     const labelY = crowded ? TOP - 11 : TOP - 24;
@@ -122,6 +127,7 @@ function ledger(view, pick) {
       h("div", {}, chart,
         key(...kinds.map((kind) => MARKERS[kind].join(" ")),
           drawnRetries < view.retries && `${count(drawnRetries)} of ${count(view.retries)} retries are marked`,
+          cap && `Cap: the job's memory fraction allows PyTorch ${bytes(cap)}`,
           gaps.length > 0 && "Events were lost in the shaded stretches",
           "Each stretch is drawn at its busiest")),
       figures));

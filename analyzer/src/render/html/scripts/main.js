@@ -23,10 +23,10 @@ function picker() {
   const option = (view) =>
     h("option", { value: page.views.indexOf(view), selected: view === page.views[0] ? "" : null },
       view.who.label, view.process && ` (${view.process})`, view.request && " ✕ failed");
-  const select = h("select", { id: "view", onchange: () => showView(page.views[select.value]) },
+  const select = h("select", { id: "view", "aria-label": "Showing process and device", onchange: () => showView(page.views[select.value]) },
     [...page.views].sort((a, b) => a.index - b.index).map(option));
   return h("div", { class: "picker row apart" },
-    page.views.length > 1 && h("label", {}, "Process", select),
+    page.views.length > 1 && h("label", {}, "Showing", select),
     facts,
     page.views_left_out > 0 && note(`${count(page.views_left_out)} more are not in this page. Make a report with --pid to see one.`));
 }

@@ -1,6 +1,6 @@
 // Segments laid end to end and wrapped like text, at one scale for every moment.
 
-const MOMENTS = { onset: "Onset", peak: "Peak", oom: "OOM", end: "End" };
+const MOMENTS = { onset: "Onset", retry: "Retry", peak: "Peak", oom: "OOM", end: "End" };
 
 // A frame's cells in order, each with its tile.
 function cellsOf(map, frame) {
@@ -36,21 +36,22 @@ function describeCell(cell) {
   ];
 }
 
-function holeBars(frame, request) {
+function holeBars(frame, { request, failed_call: call }) {
   const scale = Math.max(request?.bytes ?? 0, frame.holes[0]?.[0] ?? 0, 1);
   const bar = (name, kind, size) => [
     h("span", { class: "quiet" }, name),
     svg("svg", { "aria-hidden": true }, svg("rect", { class: kind, width: `${Math.max(0.5, (100 * size) / scale)}%`, height: 12 })),
     h("span", { class: "number" }, bytes(size)),
   ];
-  const barred = (usable) => request && !usable;
+  const barred = (usable) => request && !call && !usable;
   return [
     h("h3", {}, request ? "The failed request beside the largest holes" : "The largest holes"),
     h("div", { class: "holes" },
       request && bar("Request", "request", request.bytes),
-      frame.holes.map(([size, usable]) => bar(barred(usable) ? "Hole *" : "Hole", barred(usable) ? "releasable" : "pinned", size))),
+      frame.holes.map(([size, usable]) => bar(barred(usable) ? "Hole *" : "Hole", "hole", size))),
     frame.holes.length === 0 && note("There were none."),
     frame.holes.some(([, usable]) => barred(usable)) && note("* Not in the request's stream, pool and size class."),
+    call && note(`The request was a call to ${call}, which no hole in PyTorch's cache can serve.`),
   ];
 }
 
@@ -136,7 +137,7 @@ function segmentMap(view) {
     replace(totals, h("b", {}, `At ${moment}: `),
       `${bytes(frame.allocated)} allocated of ${bytes(frame.reserved)} reserved, and ${bytes(frame.pinned)} idle but pinned.`,
       unmapped > 0 && ` The layout of ${bytes(unmapped)} is not in the capture.`);
-    replace(holes, holeBars(frame, request));
+    replace(holes, holeBars(frame, view));
     picture.redraw();
   }
 
