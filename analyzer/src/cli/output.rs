@@ -28,9 +28,11 @@ pub(super) fn write<T>(
     }
 
     let target = existing.as_deref().unwrap_or(path);
+    let folder = target.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    ensure!(folder.is_dir(), "{}: there is no folder {}", cannot(), folder.display());
     let mut partial = tempfile::Builder::new()
         .prefix(".ingero-")
-        .make_in(target.parent().unwrap_or(Path::new(".")), |path| File::create_new(path))
+        .make_in(folder, |path| File::create_new(path))
         .map_err(|error| io::Error::from(error.kind()))
         .with_context(cannot)?;
     let outcome = buffered(partial.as_file_mut(), fill).with_context(cannot)?;

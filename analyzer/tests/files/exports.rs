@@ -49,6 +49,7 @@ fn no_command_overwrites_its_input() {
         desk.run(&["share", input, "-o", "node/job.gz"]).refused("is an input");
     }
     assert_eq!(desk.get("node/job.gz"), bytes);
+    desk.run(&["share", "node", "-o", "absent/out.gz"]).refused("no folder absent");
 }
 
 #[test]
