@@ -53,6 +53,7 @@ impl Recording {
     }
 
     /// Opens a capture that was just written to memory.
+    #[cfg(test)]
     pub fn from_memory(name: &str, bytes: Vec<u8>) -> Option<Recording> {
         let chunks = ingcap::scan(&bytes).chunks;
         Self::assemble(vec![(name.to_owned(), Arc::new(bytes), chunks)]).pop()

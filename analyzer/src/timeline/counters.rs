@@ -28,10 +28,6 @@ impl Counters {
         self.allocated + self.pending
     }
 
-    pub fn idle(&self) -> u64 {
-        self.reserved.saturating_sub(self.active())
-    }
-
     /// The share of reserved memory that is idle and cannot be given back.
     pub fn fragmentation(&self) -> f64 {
         ratio(self.pinned, self.reserved)

@@ -29,7 +29,7 @@ pub(crate) use {
     host::Waits,
     ledger::Ledger,
     moment::{BlockView, Moment, SegmentView},
-    series::{Position, Sample},
+    series::Position,
     world::{is_allocator, resident},
 };
 
