@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-// Processes, the libraries that they load, and their waits for a CPU.
+// Processes, and the libraries that they load.
 #pragma once
 
 #include "state.h"
@@ -33,9 +33,11 @@ __noinline int can_pause(u32 pid) {
     if (settings->pausable_user != ANY_USER && settings->pausable_user != user) return 0;
     if (pid_of(BPF_CORE_READ(task, real_parent)) == settings->recorder) return 1;
     u32 group = visible_number((u64)BPF_CORE_READ(task, signal, pids[PIDTYPE_PGID]));
-    if ((!group || group != settings->pausable_group) && !bpf_map_lookup_elem(&pausable, &pid))
-        return 0;
-    return !parent_would_notice(task);
+    if (group && group == settings->pausable_group) return !parent_would_notice(task);
+    // A group that loses its launcher while a member is stopped gets SIGHUP, unless it leads a session.
+    struct signal_struct *signal = BPF_CORE_READ(task, signal);
+    return BPF_CORE_READ(signal, pids[PIDTYPE_PGID]) == BPF_CORE_READ(signal, pids[PIDTYPE_SID]) &&
+           bpf_map_lookup_elem(&pausable, &pid) && !parent_would_notice(task);
 }
 
 static __always_inline void send_process(u8 kind, struct task_struct *task, u32 pid, u64 identity,
@@ -172,43 +174,5 @@ int on_exit(u64 *arguments) {
                      : BPF_CORE_READ(task, exit_code);
     send_process(RECORD_EXIT, task, pid, 0, status, flags);
     wake(WAKE_EXIT, pid, 0);
-    return 0;
-}
-
-SEC("tp_btf/sched_wakeup")
-int on_wakeup(u64 *arguments) {
-    struct task_struct *task = (void *)arguments[0];
-    u32 key = task->pid;
-    struct thread *thread = bpf_map_lookup_elem(&threads, &key);
-    if (thread && !thread->runnable_since) thread->runnable_since = bpf_ktime_get_ns();
-    return 0;
-}
-
-// The whole wait goes to the task that gives up the CPU at its end.
-static __always_inline void add_wait(struct thread *thread, struct task_struct *rival) {
-    u64 waited = bpf_ktime_get_ns() - thread->runnable_since;
-    thread->runnable_since = 0;
-    struct wait_key key = {thread->pid, thread->tid, pid_of(rival), thread->depth > 0};
-    struct wait *wait = bpf_map_lookup_elem(&waits, &key);
-    if (wait) {
-        wait->nanoseconds += waited;
-        wait->count++;
-        return;
-    }
-    struct wait first = {waited, 1, pid_of(BPF_CORE_READ(rival, real_parent))};
-    BPF_CORE_READ_INTO(&first.rival_name, rival, group_leader, comm);
-    bpf_map_update_elem(&waits, &key, &first, UPDATE_NEW);
-}
-
-SEC("tp_btf/sched_switch")
-int on_switch(u64 *arguments) {
-    struct task_struct *previous = (void *)arguments[1], *next = (void *)arguments[2];
-    int preempted = (u8)arguments[0];
-    u32 key = previous->pid;
-    struct thread *thread = bpf_map_lookup_elem(&threads, &key);
-    if (thread) thread->runnable_since = preempted || !previous->__state ? bpf_ktime_get_ns() : 0;
-    key = next->pid;
-    thread = bpf_map_lookup_elem(&threads, &key);
-    if (thread && thread->runnable_since && thread->used_cuda) add_wait(thread, previous);
     return 0;
 }

@@ -14,9 +14,10 @@ typedef s64 __s64;
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_core_read.h>
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
 enum { UPDATE_ANY = 0, UPDATE_NEW = 1, RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
-enum { PROT_EXEC = 4, SIGSTOP = 19, SIGNAL_GROUP_EXIT = 4, PIDTYPE_PGID = 2, MAX_ERRNO = 4095 };
+enum { PROT_EXEC = 4, SIGSTOP = 19, SIGNAL_GROUP_EXIT = 4, MAX_ERRNO = 4095 };
+enum { PIDTYPE_PGID = 2, PIDTYPE_SID = 3 };
 
 // Register layouts are part of each architecture's ABI, so they need no relocation. They are
 // volatile so that each is read at a fixed offset, as the verifier demands.

@@ -2,6 +2,7 @@
 // The probes copy facts and decide nothing. They use no kernel feature newer than Linux 5.15.
 #include "host.h"
 #include "torch.h"
+#include "waits.h"
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";
 

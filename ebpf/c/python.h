@@ -5,7 +5,7 @@
 
 #include "state.h"
 
-enum { MAX_FRAMES = 256, FEW_FRAMES = 64, MAX_PYTHON_THREADS = 256 };
+enum { MAX_FRAMES = 256, FEW_FRAMES = 64, MAX_PYTHON_THREADS = 1024 };
 // Offsets that recorder/python/layout.c asserts for every version.
 enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_DATA = 32, UNICODE_STATE = 32 };
 enum { OWNED_BY_THREAD = 0, FIRST_SHIM_OWNER = 3 };
@@ -235,7 +235,7 @@ __noinline u64 frame_in_backward(u64 state) {
     if (frame.code == thread->backward_code && python->epoch == thread->backward_epoch) return top;
     u64 string = read_word(frame.code + python->code_name), name[3] = {};
     bpf_probe_read_user_str(name, sizeof name, (void *)string + python->ascii_data);
-    int waits = name[0] == 0x64617267 /* "grad" */ ||
+    int waits = (name[0] == 0x64617267 /* "grad" */ && thread->is_autograd) ||
                 (name[0] == 0x647261776b636162 /* "backward" */ && name[1] == 0) ||
                 (name[0] == 0x5f656e69676e655f && name[1] == 0x6b6361625f6e7572 &&
                  name[2] == 0x64726177 /* "_engine_run_backward" */);
@@ -266,7 +266,7 @@ static __always_inline struct stacks python_stacks(struct thread *thread) {
     u64 top = own_top_frame();
     if (top) stacks.own = identify_stack(top);
     // The autograd thread has frames of its own inside hooks and custom functions.
-    if ((!top || thread->is_autograd) && (top = backward_top_frame()))
+    if ((thread->is_autograd || (!top && thread->is_unnamed)) && (top = backward_top_frame()))
         stacks.backward = identify_stack(top);
     return stacks;
 }

@@ -21,7 +21,7 @@ struct walk {
 // A thread that has hit a probe. Only that thread writes to it, apart from `runnable_since`.
 struct thread {
     u32 pid, tid;
-    u8 device, outer_device, is_autograd, used_cuda;
+    u8 device, outer_device, is_autograd, is_unnamed, used_cuda;
     u32 depth;
     u64 runnable_since, last_shortage;
     u64 emptying_sp, emptying_caller;
@@ -139,9 +139,12 @@ __noinline int add_thread(u32 key) {
     thread->pointer = THREAD_POINTER(task);
     // A thread begins on device 0, but an old one may have moved.
     thread->device = thread->outer_device = process->flags & PROCESS_LATE ? NO_DEVICE : 0;
-    u64 name[2] = {};
+    u64 name[2] = {}, inherited[2] = {};
     bpf_get_current_comm(name, sizeof name);
+    BPF_CORE_READ_STR_INTO((char(*)[16])inherited, task, group_leader, comm);
     thread->is_autograd = name[0] == 0x676f7475615f7470; // "pt_autog"
+    // Older releases do not name the autograd threads.
+    thread->is_unnamed = name[0] == inherited[0];
     return 0;
 }
 

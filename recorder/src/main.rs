@@ -1,8 +1,9 @@
 //! `ingero-record`: finds a job's GPU libraries, attaches the probes, drains them and writes a
 //! capture. It gathers facts and knows nothing of analysis.
 //!
-//! Three threads share the work, so that a slow disk or a hung NVML cannot hold up a job:
-//! [`session`] follows processes and attaches, [`drain`] writes, and [`gpus`] asks NVML.
+//! Four threads share the work, so that a slow disk, a hung NVML or a full pipe cannot hold up a
+//! job: [`session`] follows processes and attaches, [`drain`] writes, [`gpus`] asks NVML, and
+//! [`status`] prints.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("ingero-record needs Linux. ingero-analyze runs anywhere.");
@@ -36,10 +37,12 @@ fn main() -> ExitCode {
         }
         None => session::record(&cli),
     };
-    outcome.unwrap_or_else(|error| {
+    let code = outcome.unwrap_or_else(|error| {
         status::say(format_args!("{error:#}"));
         error
             .downcast_ref::<job::StartError>()
             .map_or(ExitCode::FAILURE, job::StartError::exit_code)
-    })
+    });
+    status::finish();
+    code
 }

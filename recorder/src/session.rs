@@ -5,7 +5,8 @@ use crate::cli::Cli;
 use crate::discover::{self, Watcher};
 use crate::drain::{self, Mailbox, Message, SharedProgress};
 use crate::gpus::Sampler;
-use crate::job::{self, Job, Owner, Signals};
+use crate::job::keeper::{self, Role};
+use crate::job::{self, Environment, Job, Owner, Signals};
 use crate::kernel::pause::DeadManSwitch;
 use crate::kernel::{self, Probes};
 use crate::status;
@@ -39,31 +40,49 @@ pub fn record(cli: &Cli) -> Result<ExitCode> {
         discover::require_process(pid)?;
     }
     let owner = Owner::find(cli.user.as_deref())?;
+    let environment = job::environment(owner.as_ref());
     let store = Store::create(cli.output.as_deref(), cli.max_size, cli.force, owner.clone())?;
+    let signals = Signals::block()?;
+    let keeper = match keeper::split(!cli.command.is_empty(), &signals)? {
+        Role::Recorder(keeper) => keeper,
+        Role::Keeper(status) => return Ok(job::exit_like(status)),
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // The switches must outlive the probes' power to pause.
     let (mut session, _switches) =
-        Session::start(cli, owner.as_ref(), &store).inspect_err(|_| store.discard())?;
+        Session::start(cli, owner.as_ref(), environment, signals, &store)
+            .inspect_err(|_| store.discard())?;
+    if let Some(job) = &session.job {
+        keeper.tell_job(job.pid());
+    }
 
     let early_end = runtime.block_on(session.run());
     let Session { signals, watcher, sampler, mailbox, progress, drained, job, .. } = session;
     mailbox.send(Message::Stop);
     drop(sampler);
     watcher.stop();
-    let written =
-        early_end.unwrap_or_else(|| drained.blocking_recv().unwrap_or(Err(writer_died())));
-
-    let mut failed = false;
-    if let Err(error) = &written {
-        failed = !error.get_ref().is_some_and(|cause| cause.is::<SizeReached>());
-        status::say(format_args!("recording to {} stopped: {error}", store.path().display()));
-    }
-    if !cli.quiet {
-        status::show_summary(progress.get(), &store.path());
-    }
+    let close = async {
+        let written = match early_end {
+            Some(outcome) => outcome,
+            None => drained.await.unwrap_or(Err(writer_died())),
+        };
+        if let Err(error) = &written {
+            status::say(format_args!("recording to {} stopped: {error}", store.path().display()));
+        }
+        if !cli.quiet {
+            status::show_summary(progress.get(), &store.path());
+        }
+        written.is_err_and(|error| !error.get_ref().is_some_and(|it| it.is::<SizeReached>()))
+    };
     match job {
-        Some(job) => Ok(job::exit_like(runtime.block_on(wait_for(job, &signals))?)),
-        None => Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
+        // Side by side, so that signals reach the job even while the disk hangs.
+        Some(job) => {
+            let (_, status) =
+                runtime.block_on(async { tokio::join!(close, wait_for(job, &signals)) });
+            status::finish();
+            Ok(job::exit_like(status?))
+        }
+        None => Ok(if runtime.block_on(close) { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
     }
 }
 
@@ -94,7 +113,7 @@ async fn wait_for(mut job: Job, signals: &Signals) -> io::Result<std::process::E
         if let Some(status) = job.status()? {
             return Ok(status);
         }
-        job.forward(&next_signal(&ready, signals).await?);
+        job::forward(job.pid(), &next_signal(&ready, signals).await?);
     }
 }
 
@@ -102,9 +121,11 @@ impl<'a> Session<'a> {
     fn start(
         cli: &'a Cli,
         owner: Option<&Owner>,
+        environment: Environment,
+        signals: Signals,
         store: &Store,
     ) -> Result<(Self, Vec<DeadManSwitch>)> {
-        let signals = Signals::block()?;
+        status::speak_in_background();
         let (mailbox, inbox) = drain::mailbox();
         let sampler = Sampler::start(cli.nvml.clone(), mailbox.clone());
         let (mut probes, feeds) = Probes::load(cli.buffer)?;
@@ -147,7 +168,7 @@ impl<'a> Session<'a> {
         if runs_job {
             sampler.wait_until_started();
             let switch = DeadManSwitch::new()?;
-            job = Some(Job::start(&cli.command, owner, &signals, &switch)?);
+            job = Some(Job::start(&cli.command, owner, environment, &signals, &switch)?);
             switches.push(switch);
         }
         kernel::raise_file_limit();
@@ -156,6 +177,7 @@ impl<'a> Session<'a> {
             (None, Some(pid)) => watcher.adopt_family(pid),
             (None, None) => watcher.adopt_node(),
         }
+        store.replace_old();
         if !runs_job && !cli.quiet {
             let what = cli.pid.map_or("the whole node".into(), |pid| format!("process {pid}"));
             status::say(format_args!(
@@ -224,7 +246,7 @@ impl<'a> Session<'a> {
         if job.status()?.is_some() {
             return Ok(true);
         }
-        job.forward(received);
+        job::forward(job.pid(), received);
         Ok(false)
     }
 }

@@ -4,9 +4,15 @@ use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Mutex, PoisonError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 static LINE_IS_OPEN: AtomicBool = AtomicBool::new(false);
+static SPEAKER: Mutex<Option<(SyncSender<String>, JoinHandle<()>)>> = Mutex::new(None);
+/// Messages beyond this many are dropped while nobody reads standard error.
+const BACKLOG: usize = 1024;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -20,13 +26,36 @@ pub struct Progress {
 }
 
 // Unlike `eprint!`, this does not panic once the terminal has gone.
-fn write(text: &str) {
+fn print(text: String) {
     let _ = std::io::stderr().write_all(text.as_bytes());
+}
+
+fn write(text: String) {
+    match &*SPEAKER.lock().unwrap_or_else(PoisonError::into_inner) {
+        Some((queue, _)) => drop(queue.try_send(text)),
+        None => print(text),
+    }
+}
+
+/// From here on no message can block its thread, which may have a job paused.
+pub fn speak_in_background() {
+    let (queue, texts) = mpsc::sync_channel(BACKLOG);
+    let thread = std::thread::Builder::new().spawn(move || texts.into_iter().for_each(print));
+    *SPEAKER.lock().unwrap_or_else(PoisonError::into_inner) = thread.ok().map(|it| (queue, it));
+}
+
+/// Waits until all has been said.
+pub fn finish() {
+    let speaker = SPEAKER.lock().unwrap_or_else(PoisonError::into_inner).take();
+    if let Some((queue, thread)) = speaker {
+        drop(queue);
+        let _ = thread.join();
+    }
 }
 
 pub fn say(message: impl Display) {
     let clear = if LINE_IS_OPEN.swap(false, Ordering::Relaxed) { CLEAR_LINE } else { "" };
-    write(&format!("{clear}ingero-record: {message}\n"));
+    write(format!("{clear}ingero-record: {message}\n"));
 }
 
 pub fn can_redraw() -> bool {
@@ -39,7 +68,7 @@ pub fn show_live(progress: Progress, elapsed: Duration) {
         format!("{}:{:02}:{:02}  {progress}", seconds / 3600, seconds / 60 % 60, seconds % 60);
     if can_redraw() {
         LINE_IS_OPEN.store(true, Ordering::Relaxed);
-        write(&format!("{CLEAR_LINE}{line}"));
+        write(format!("{CLEAR_LINE}{line}"));
     } else if seconds % 10 == 1 {
         say(line);
     }

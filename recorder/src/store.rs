@@ -132,6 +132,22 @@ impl Store {
         }
     }
 
+    /// Under `--force` the old capture stays until the recording has really begun.
+    pub fn replace_old(&self) {
+        let files = &mut *self.files();
+        let Some(new) = files.kept.last_mut().filter(|it| it.path != files.path) else { return };
+        if files.folder.is_some() {
+            return;
+        }
+        match as_owner(&files.owner, || fs::rename(&new.path, &files.path)) {
+            Ok(()) => new.path = files.path.clone(),
+            Err(error) => {
+                status::say(format_args!("cannot replace {}: {error}", files.path.display()));
+                files.path = new.path.clone();
+            }
+        }
+    }
+
     /// Removes a capture of a job that never started.
     pub fn discard(&self) {
         let files = self.files();
@@ -177,7 +193,7 @@ impl Files {
             return Ok(());
         }
         if force && path.symlink_metadata().is_ok() {
-            as_owner(&self.owner, || fs::remove_file(&path))?;
+            return self.begin(path.with_extension(format!("{}.ingcap", std::process::id())));
         }
         self.begin(path)
     }
@@ -324,7 +340,13 @@ mod tests {
         let refusal = Store::create(Some(&path), None, false, None).err().unwrap();
         assert!(refusal.to_string().contains("--force"));
         assert_eq!(fs::read(&path).unwrap(), b"precious");
-        Store::create(Some(&path), None, true, None).unwrap().write_all(b"new").unwrap();
+        let forced = || Store::create(Some(&path), None, true, None).unwrap();
+        forced().discard();
+        assert_eq!(fs::read(&path).unwrap(), b"precious");
+        let mut store = forced();
+        store.replace_old();
+        store.write_all(b"new").unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(names(folder.path()), ["run.ingcap"]);
     }
 }

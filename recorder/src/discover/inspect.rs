@@ -69,6 +69,7 @@ pub struct Inspection<'a> {
     pub probes: &'a mut Probes,
     pub mailbox: &'a Mailbox,
     pub options: Options,
+    pub is_paused: bool,
 }
 
 /// Probes that are ready to attach to a file.
@@ -155,6 +156,12 @@ impl Inspection<'_> {
             view,
             mappings: mappings.clone(),
         })));
+        let is_new = plans.iter().any(|plan| !self.is_probed(&plan.mapping));
+        if is_new && !self.is_paused && self.process.flags & abi::PROCESS_LATE == 0 {
+            let detail = "The process ran on while probes were attached, so anything that it \
+                          allocated just as it loaded a GPU library may be missing.";
+            gaps.push((Missing::Other, detail.into()));
+        }
         for plan in plans {
             if let Err(error) = self.attach(&plan.mapping, &plan.file, &plan.points) {
                 gaps.push(unprobed(plan.shows, &plan.mapping, &error));

@@ -137,7 +137,16 @@ impl Watcher {
         let Ok(process) = self.probes.processes.get(&pid, 0) else { return };
         let target = self.targets.entry(pid).or_default();
         let (probes, mailbox) = (&mut self.probes, &self.mailbox);
-        Inspection { pid, process, target, probes, mailbox, options: self.options }.run();
+        Inspection {
+            pid,
+            process,
+            target,
+            probes,
+            mailbox,
+            options: self.options,
+            is_paused: paused,
+        }
+        .run();
         if !paused {
             self.want_totals(pid);
         }

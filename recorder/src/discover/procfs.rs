@@ -1,5 +1,6 @@
 //! What /proc says of a process. It may exit at any moment, so little here is an error.
 
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -70,8 +71,9 @@ impl Mapping {
 
     /// The first way finds even a deleted file, but needs more privilege than the second.
     pub fn open(&self, pid: u32) -> io::Result<File> {
-        open_plain(&format!("/proc/{pid}/map_files/{:x}-{:x}", self.start, self.end)).or_else(
-            |_| {
+        locate(&format!("/proc/{pid}/map_files/{:x}-{:x}", self.start, self.end))
+            .and_then(open_plain)
+            .or_else(|_| {
                 let file = open_inside(pid, &self.path)?;
                 if file.metadata()?.ino() != self.file.1 {
                     return Err(io::Error::other(
@@ -79,23 +81,28 @@ impl Mapping {
                     ));
                 }
                 Ok(file)
-            },
-        )
+            })
     }
 }
 
+/// Finds a file without opening it.
+fn locate(path: &str) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
 /// Opens a regular file only: a job's paths could lead to a pipe or a device.
-fn open_plain(path: &str) -> io::Result<File> {
-    let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
+fn open_plain(handle: File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
     File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
 }
 
-/// Opens a path as the process sees it, through its mount namespace.
+/// Opens a path as the process sees it, through its mount namespace. Its links cannot lead out.
 pub fn open_inside(pid: u32, path: &str) -> io::Result<File> {
-    open_plain(&format!("/proc/{pid}/root{path}"))
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+    let root = locate(&format!("/proc/{pid}/root"))?;
+    open_plain(openat2(root, path, how.resolve(ResolveFlag::RESOLVE_IN_ROOT))?.into())
 }
 
 pub fn read_text(file: io::Result<File>, limit: u64) -> io::Result<String> {

@@ -1,16 +1,19 @@
 //! Runs the job as if the recorder were not there: its user, environment, signals and exit status.
 
+pub mod keeper;
 mod owner;
 
-pub use owner::Owner;
+pub use owner::{Environment, Owner, environment};
 
 use crate::kernel::pause::DeadManSwitch;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::{Pid, getpid, getsid};
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus};
 
@@ -44,6 +47,16 @@ impl Signals {
         let fd = SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         Ok(Self { fd, inherited_mask })
     }
+
+    fn wait(&self) -> io::Result<siginfo> {
+        loop {
+            if let Some(received) = self.fd.read_signal()? {
+                return Ok(received);
+            }
+            // An interruption only means another look.
+            let _ = poll(&mut [PollFd::new(self.fd.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -74,11 +87,12 @@ impl Job {
     pub fn start(
         command: &[OsString],
         owner: Option<&Owner>,
+        environment: Environment,
         signals: &Signals,
         switch: &DeadManSwitch,
     ) -> Result<Self, StartError> {
         let mut job = Command::new(&command[0]);
-        job.args(&command[1..]).env_clear().envs(owner::environment(owner));
+        job.args(&command[1..]).env_clear().envs(environment);
         let (owner, mask, ends) = (owner.cloned(), signals.inherited_mask, switch.ends());
         let prepare = move || {
             DeadManSwitch::aim(ends, getpid().as_raw())?;
@@ -97,17 +111,17 @@ impl Job {
     pub fn status(&mut self) -> io::Result<Option<ExitStatus>> {
         self.0.try_wait()
     }
+}
 
-    /// Passes on a signal that was meant for the job. What the terminal sends, such as Ctrl-C, has
-    /// reached the job already, apart from the hangup that only a session's leader gets.
-    pub fn forward(&self, received: &siginfo) {
-        let Ok(signal) = Signal::try_from(received.ssi_signo as i32) else { return };
-        let from_process =
-            received.ssi_code <= 0 && ![self.pid(), std::process::id()].contains(&received.ssi_pid);
-        let is_hangup = signal == Signal::SIGHUP && getsid(None) == Ok(getpid());
-        if (from_process || is_hangup) && signal != Signal::SIGCHLD {
-            let _ = signal::kill(Pid::from_raw(self.pid() as i32), signal);
-        }
+/// Passes on a signal that was meant for the job. What the terminal sends, such as Ctrl-C, has
+/// reached the job already, apart from the hangup that only a session's leader gets.
+pub fn forward(child: u32, received: &siginfo) {
+    let Ok(signal) = Signal::try_from(received.ssi_signo as i32) else { return };
+    let from_process =
+        received.ssi_code <= 0 && ![child, std::process::id()].contains(&received.ssi_pid);
+    let is_hangup = signal == Signal::SIGHUP && getsid(None) == Ok(getpid());
+    if (from_process || is_hangup) && signal != Signal::SIGCHLD {
+        let _ = signal::kill(Pid::from_raw(child as i32), signal);
     }
 }
 

@@ -10,6 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 /// What sudo sets for root. The job gets the caller's own values.
 const SET_BY_SUDO: [&str; 7] = ["HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TERM", "USER"];
 
+pub type Environment = BTreeMap<OsString, OsString>;
+
 #[derive(Debug, Clone)]
 pub struct Owner {
     pub uid: u32,
@@ -69,13 +71,13 @@ impl Owner {
     }
 }
 
-fn is_sudo(pid: u32) -> bool {
+pub(super) fn is_sudo(pid: u32) -> bool {
     matches!(procfs::name(pid).as_str(), "sudo" | "sudo-rs")
 }
 
 /// The environment that the sudo which started the recorder was itself started with. The kernel's
 /// copy still has PATH, VIRTUAL_ENV, LD_LIBRARY_PATH and all else that sudo drops.
-fn before_sudo() -> Option<BTreeMap<OsString, OsString>> {
+fn before_sudo() -> Option<Environment> {
     let sudo = Some(std::os::unix::process::parent_id()).filter(|&parent| is_sudo(parent))?;
     let block = std::fs::read(format!("/proc/{sudo}/environ")).ok()?;
     let variable = |entry: &[u8]| {
@@ -86,7 +88,7 @@ fn before_sudo() -> Option<BTreeMap<OsString, OsString>> {
 }
 
 /// The environment that the job would have had without the recorder.
-pub fn environment(owner: Option<&Owner>) -> BTreeMap<OsString, OsString> {
+pub fn environment(owner: Option<&Owner>) -> Environment {
     let mut environment: BTreeMap<_, _> = std::env::vars_os().collect();
     let original = before_sudo();
     if owner.is_some() || original.is_some() {

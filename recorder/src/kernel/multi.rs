@@ -53,7 +53,11 @@ fn relocate(ebpf: &Ebpf, kernel: &Btf) -> Result<(Object, OwnedFd)> {
     let mut maps = Vec::new();
     for (name, definition) in &definitions {
         let Some(
-            Map::Array(data) | Map::HashMap(data) | Map::LruHashMap(data) | Map::RingBuf(data),
+            Map::Array(data)
+            | Map::PerCpuArray(data)
+            | Map::HashMap(data)
+            | Map::LruHashMap(data)
+            | Map::RingBuf(data),
         ) = ebpf.map(name)
         else {
             bail!("the map {name} is of an unexpected kind");

@@ -113,3 +113,32 @@ fn a_full_ring_is_counted_and_the_totals_recover() {
     assert_eq!(report["lost_events"], capture.lost());
     assert_eq!(report["allocators"][0]["focus"]["allocated_bytes"], own["allocated"]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_warning_that_cannot_be_printed_does_not_keep_the_job_paused() {
+    let lab = Lab::new();
+    build_program(&lab);
+    let library = std::fs::OpenOptions::new().write(true).open(lab.path("libcuda.so.1")).unwrap();
+    library.write_all_at(&(u64::MAX - 7).to_le_bytes(), 0x28).unwrap();
+    // Fills the pipe, which nobody reads until the job has ended.
+    let job = "head -c 65536 /dev/zero >&2; ./program >/dev/null; touch ended";
+    let mut recorder = Running::start(lab.recorder(&[]).args(["--", "sh", "-c", job]));
+    eventually("the job ended", || lab.path("ended").exists());
+    assert!(recorder.succeeds().contains("were not recorded"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_capture_says_when_its_job_was_not_paused() {
+    let lab = Lab::new();
+    build_program(&lab);
+    let job = "import ctypes, sys; ctypes.CDLL('./libcuda.so.1'); sys.stdin.read()";
+    let mut recorder =
+        Running::start(lab.recorder(&["--no-pause"]).args(["--", PYTHON, "-c", job]));
+    let is_written = || std::fs::metadata(lab.path("run.ingcap")).is_ok_and(|file| file.len() > 0);
+    eventually("the capture said so", || {
+        is_written() && lab.capture().gaps(Missing::Other).contains("ran on while probes")
+    });
+    recorder.succeeds();
+}

@@ -112,7 +112,22 @@ fn signals_reach_the_job_and_its_death_is_the_recorders() {
 #[ignore = "needs root"]
 fn ctrl_c_at_a_terminal_reaches_the_job_once() {
     let lab = Lab::new();
-    assert_eq!(output_of(lab.command(PYTHON).arg(script("terminal"))), "interrupted 1 times");
+    let said = output_of(lab.command(PYTHON).args([&script("terminal"), "interrupt"]));
+    assert_eq!(said, "interrupted 1 times and gave 7");
+}
+
+#[test]
+#[ignore = "needs root and sudo"]
+fn under_sudo_at_a_terminal_the_job_outlives_the_recorder() {
+    for how in ["interrupt", "kill"] {
+        let inside = format!(
+            "mount -t tmpfs -o mode=750 none /etc/sudoers.d
+             echo 'Defaults use_pty' > /etc/sudoers.d/test; chmod 440 /etc/sudoers.d/test
+             {PYTHON} $JOBS/terminal.py {how} sudo"
+        );
+        let said = output_of(Lab::new().command("unshare").args(["--mount", "sh", "-ec", &inside]));
+        assert_eq!(said, "interrupted 1 times and gave 7", "{how}");
+    }
 }
 
 #[test]
