@@ -72,6 +72,15 @@ fn shortage(case: &Case, crisis: &Crisis, severity: Severity) -> Finding {
     finding.culprits = holders(case, &crisis.moment);
     finding.root =
         format!("The memory was in use, most of all by {}.", first_location(&finding.culprits));
+    if size > in_use {
+        let request = Culprit::new(case.timeline, "asked for", Share::from(crisis.request));
+        let line = request.location();
+        finding.root = format!(
+            "{line} asked for {} in one piece, more than all that was in use.",
+            bytes(size)
+        );
+        finding.culprits.insert(0, request);
+    }
     let idle = ledger.pinned + ledger.releasable;
     finding.effect = match ledger.unknown {
         0 => format!("{} PyTorch's cache held {} idle.", case.consequence(), bytes(idle)),

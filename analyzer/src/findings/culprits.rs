@@ -99,7 +99,8 @@ impl Culprit {
         let Some(line) = lines.next() else {
             return self.library.clone().unwrap_or_else(|| "code with no recorded stack".into());
         };
-        match (lines.next(), &self.library) {
+        // A comprehension is called from its own line.
+        match (lines.find(|caller| *caller != line), &self.library) {
             (Some(caller), Some(library)) => format!("{line} (from {caller}, via {library})"),
             (Some(caller), None) => format!("{line} (from {caller})"),
             (None, Some(library)) => format!("{line} (via {library})"),

@@ -175,17 +175,17 @@ fn no_setting(what_if: &WhatIf) -> Fix {
         return Fix {
             replay: Some(replay),
             is_remark: true,
-            ..Fix::advice("No allocator setting helps enough.")
+            ..Fix::advice("No allocator setting was found to help enough.")
         };
     }
     let (text, replay) = match &what_if.unavailable {
         Some(why) => ("No allocator setting could be tested.", why.clone()),
         None if what_if.died => (
-            "No allocator setting helps.",
+            "No allocator setting was found to help.",
             format!("The job also runs out of memory under the {tried} that were replayed."),
         ),
         None => (
-            "No allocator setting helps.",
+            "No allocator setting was found to help.",
             format!("None of the {tried} that were replayed does better."),
         ),
     };

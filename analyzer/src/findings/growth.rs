@@ -3,7 +3,7 @@
 
 use super::case::Case;
 use super::culprits::Share;
-use crate::timeline::resident;
+use crate::timeline::{Site, resident};
 use crate::units::{self, SECOND, bytes};
 use ingcap::{Frame, Missing, StackId, StringId};
 use std::collections::BTreeMap;
@@ -34,6 +34,8 @@ pub(super) struct Growth {
     pub bytes: u64,
     pub blocks: u64,
     pub first_ns: u64,
+    /// The part of `bytes` that was allocated within the window.
+    recent_bytes: u64,
     bytes_per_second: f64,
 }
 
@@ -56,8 +58,13 @@ impl Growth {
             );
             piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
         }
-        let growth = Self::among(case, piles, |stack, times| outlives_its_call(case, stack, times));
-        if growth.bytes > 0 && floor_rise(case, growth.first_ns) >= growth.bytes / 4 {
+        let growth = Self::among(case, piles, |stack, blocks| {
+            !is_turned_over(case, stack, blocks)
+                && !is_built_at_once(case, blocks)
+                && outlives_its_call(case, stack, blocks)
+        });
+        let first_ns = growth.first_ns.max(case.timeline.start_ns);
+        if growth.bytes > 0 && floor_rise(case, first_ns) >= growth.recent_bytes / 4 {
             growth
         } else {
             Self::default()
@@ -96,6 +103,7 @@ impl Growth {
                 units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
             growth.shares.push(Share { stack, library, bytes: sum(&all), count: all.len() as u64 });
             growth.bytes += sum(&all);
+            growth.recent_bytes += sum(recent);
             growth.blocks += all.len() as u64;
             growth.first_ns = growth.first_ns.min(all[0].0);
         }
@@ -159,14 +167,33 @@ fn distinct_moments(blocks: &[(u64, u64)]) -> usize {
     1 + blocks.windows(2).filter(|pair| pair[1].0 - pair[0].0 >= mean_gap / 4).count()
 }
 
-/// Tells a leak from activations and from a cache that is released now and then: their live
-/// tensors all come from the latest of the site's rounds, or from a single call.
-fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
-    let Some(site) = case.allocator.sites.get(&stack) else { return false };
-    let now = case.progress(case.latest.at.time_ns);
-    if now - case.progress(blocks[0].0) < 0.6 * (now - case.progress(site.first_ns)) {
+/// Whether the site has already freed a tensor of about the pile's age, as it does where they are
+/// activations, a ring buffer, or a cache that is released now and then.
+fn is_turned_over(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
+    let now_ns = case.latest.at.time_ns;
+    let age = case.progress(now_ns) - case.progress(blocks[0].0);
+    let life = case.allocator.sites.get(&stack).map(|site| site.longest_life);
+    life.is_some_and(|life| {
+        life.freed_ns <= now_ns
+            && case.progress(life.freed_ns) - case.progress(life.born_ns) >= age / 2.0
+    })
+}
+
+/// Whether the pile took under a second in which little was freed: one structure being built.
+fn is_built_at_once(case: &Case, blocks: &[(u64, u64)]) -> bool {
+    let (first_ns, now_ns) = (blocks[0].0, case.latest.at.time_ns);
+    if !case.is_timed() || now_ns.saturating_sub(first_ns) >= SECOND {
         return false;
     }
+    let made =
+        (case.progress(now_ns) - case.progress(first_ns)) * case.allocator.allocations as f64;
+    let kept = case.latest.live().filter(|block| block.tensor.time_ns >= first_ns).count();
+    made < 1.5 * kept as f64
+}
+
+/// Tells a leak from what one forward pass, backward pass or model load holds.
+fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
+    let Some(site) = case.allocator.sites.get(&stack) else { return false };
     let outermost_first =
         |stack| -> Vec<Frame> { case.timeline.frames(stack).into_iter().rev().collect() };
     let frames = outermost_first(stack);
@@ -174,21 +201,28 @@ fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool
     let Some(entry) = frames.iter().position(|frame| ONE_SHOT.contains(&frame.function)) else {
         return true;
     };
-    let (mut earlier_calls, middle_ns) = (None, blocks[blocks.len() / 2].0);
-    for (&other, record) in
-        case.allocator.sites.iter().filter(|(other, _)| ![stack, StackId::NONE].contains(other))
-    {
+    let (mut opener, mut most_calls, middle_ns) = (None::<&Site>, 0, blocks[blocks.len() / 2].0);
+    for (&other, record) in &case.allocator.sites {
+        if [stack, StackId::NONE].contains(&other) || record.calls == 0 {
+            continue;
+        }
         if !outermost_first(other).starts_with(&frames[..entry]) {
             // The program was outside the call while the pile grew.
             if record.first_ns < middle_ns && record.last_ns > middle_ns {
                 return true;
             }
-        } else if record.first_ns < site.first_ns {
-            earlier_calls = Some(record.calls.min(earlier_calls.unwrap_or(u64::MAX)));
+            continue;
+        }
+        most_calls = most_calls.max(record.calls);
+        if record.first_ns < site.first_ns {
+            opener = opener.into_iter().chain([record]).min_by_key(|s| (s.calls, s.first_ns));
         }
     }
-    // Whatever comes first in the call ran as often as the call was entered.
-    earlier_calls.is_some_and(|calls| calls >= MIN_BLOCKS as u64)
+    // Whatever comes first in the call ran as often as the call was entered, unless it too is in a
+    // loop over layers. One pass through that keeps fewer tensors than the layers have weights.
+    let reentered = opener.is_some_and(|s| s.calls >= MIN_BLOCKS as u64 && s.last_ns > middle_ns);
+    let older = || case.latest.live().filter(|block| block.tensor.time_ns < blocks[0].0).count();
+    reentered && (most_calls >= 4 * site.calls || blocks.len() > older())
 }
 
 /// How far the troughs of allocated memory rose, from the first third of the growth to the last.

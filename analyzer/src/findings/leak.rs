@@ -1,10 +1,10 @@
-//! Memory that is allocated step after step and never freed.
+//! Memory that is allocated step after step, and kept.
 
 use super::case::Case;
 use super::culprits::{first_location, rank};
 use super::fixes::Fix;
 use super::growth::Growth;
-use super::{Finding, Kind, Severity};
+use super::{Finding, Kind, Severity, sawtooth};
 use crate::units::{MIB, SECOND, bytes, counted, percent, ratio};
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
@@ -16,13 +16,14 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         }
         (false, _) => return None,
     };
-    let collected =
-        |stack| case.allocator.sites.get(&stack).is_some_and(|site| site.collected.count > 1);
+    let collected = |stack| {
+        case.allocator.sites.get(&stack).is_some_and(|site| sawtooth::makes_piles(&site.collected))
+    };
     if growth.bytes < MIB || growth.shares.iter().all(|share| collected(share.stack)) {
         return None;
     }
     let title = format!(
-        "{} piled up in {} that are never freed",
+        "{} piled up in {}, kept step after step",
         bytes(growth.bytes),
         counted(growth.blocks, noun)
     );
@@ -41,6 +42,9 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         growth.outlook(case),
         case.consequence()
     );
+    if case.fatal().is_none() {
+        finding.effect += " A cache or buffer that is still filling looks the same.";
+    }
     finding.fixes.push(Fix::advice(match case.allocator.has_tensors {
         true => format!(
             "Drop the reference that keeps the result of {line}: look for a list, a running sum or a stored exception. Keep .item() or .detach().cpu() instead."

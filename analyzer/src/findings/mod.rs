@@ -147,8 +147,14 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
         findings.retain(|f| matches!(f.kind, Kind::Leak | Kind::Sawtooth | Kind::PendingFrees));
     }
     // These two refuse a request that the GPU could have served, so the rest only follows from them.
-    let refuses =
-        |finding: &Finding| matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver);
+    // A leak is the exception: it would have reached any cap.
+    let leaks = findings.iter().any(|f| (f.kind, f.severity) == (Kind::Leak, Severity::High));
+    let refuses = |finding: &Finding| {
+        finding.kind == Kind::CacheStarvesDriver || (finding.kind == Kind::FractionCap && !leaks)
+    };
+    for cap in findings.iter_mut().filter(|f| leaks && f.kind == Kind::FractionCap) {
+        cap.severity = Severity::Medium;
+    }
     findings.sort_by_key(|f| std::cmp::Reverse((f.severity, refuses(f), f.bytes)));
 
     // Any of several causes may have been the last straw, but a much smaller one only compounds.

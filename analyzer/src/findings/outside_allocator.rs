@@ -67,7 +67,8 @@ fn unseen(case: &Case) -> Option<Finding> {
                 "That is {} of the GPU, and no recorded call allocated it.",
                 percent(amount, total)
             );
-            (Some(amount).filter(|&amount| amount > 2 * CONTEXT)?, whose, evidence)
+            let least = (total / 8).clamp(CONTEXT, 2 * CONTEXT);
+            (Some(amount).filter(|&amount| amount > least)?, whose, evidence)
         }
         (None, _) if earlier_peak.at < crisis.moment.at => {
             let peak = earlier_peak.counters.reserved;

@@ -10,8 +10,7 @@ use ingcap::{Source, StackId};
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
     let peak = case.allocator.peak_allocated.counters.allocated;
-    // One collection may just be the interpreter shutting down.
-    let collected = |_, site: &Site| Some(site.collected).filter(|batches| batches.count > 1);
+    let collected = |_, site: &Site| Some(site.collected).filter(makes_piles);
     // A snapshot cannot see the collector. It shows only the shape, which a cleared list has too.
     let same_shape = |stack, site: &Site| {
         let frames = case.timeline.frames(stack);
@@ -77,4 +76,9 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         Fix::advice("Until then, call gc.collect() every step."),
     ];
     Some(finding)
+}
+
+/// One collection may just be the interpreter shutting down, and one tensor each time is no pile.
+pub(super) fn makes_piles(collected: &Batches) -> bool {
+    collected.count > 1 && collected.blocks >= 2 * collected.count
 }

@@ -57,6 +57,12 @@ fn a_leak_may_begin_late_or_share_its_line_with_temporaries() {
         Some(())
     });
     assert_eq!(kinds(every_tenth), [(Leak, Medium)]);
+    let both = training(200, |job, line, step| {
+        let tensor = job.alloc(line, 256 * MIB).filter(|_| step < 150);
+        job.free(tensor);
+        Some(())
+    });
+    assert_eq!(kinds(both), [(Leak, Medium)]);
 }
 
 #[test]
@@ -90,13 +96,15 @@ fn a_cache_that_is_released_or_bounded_is_no_leak() {
     });
     assert_eq!(kinds(released), []);
 
-    let mut ring: VecDeque<Tensor> = VecDeque::new();
-    let bounded = training(100, |job, line, _| {
-        ring.push_back(job.alloc(line, 256 * MIB)?);
-        job.free(ring.drain(..ring.len().saturating_sub(40)));
-        Some(())
-    });
-    assert_eq!(kinds(bounded), []);
+    for length in [40, 80] {
+        let mut ring: VecDeque<Tensor> = VecDeque::new();
+        let bounded = training(100, |job, line, _| {
+            ring.push_back(job.alloc(line, 256 * MIB)?);
+            job.free(ring.drain(..ring.len().saturating_sub(length)));
+            Some(())
+        });
+        assert_eq!(kinds(bounded), [], "a ring of {length}");
+    }
 }
 
 #[test]
@@ -239,4 +247,87 @@ fn a_program_without_pytorch_can_leak() {
         (found[0].kind, found[0].severity, found[0].culprits[0].library.as_deref()),
         (Leak, High, Some("libsolver.so"))
     );
+}
+
+#[test]
+fn a_leak_is_still_one_when_the_job_frees_it_on_the_way_out() {
+    let mut kept = Vec::new();
+    let story = training(100, |job, line, step| {
+        kept.push(job.alloc(line, 96 * MIB)?);
+        if step == 99 {
+            job.free(kept.drain(..));
+        }
+        Some(())
+    });
+    assert_eq!(kinds(story), [(Leak, Medium)]);
+}
+
+#[test]
+fn one_long_input_after_many_short_ones_is_no_leak() {
+    let story = |job: &mut Story| {
+        job.load_model(8 * GIB);
+        let embedding = job.stack(&["model.py:10:forward", CALL, "job.py:20:main"]);
+        let cell = job.stack(&["model.py:14:forward", CALL, "job.py:20:main"]);
+        (0..=20).try_for_each(|step| {
+            let mut saved = vec![job.alloc(embedding, MIB)?];
+            for _ in 0..if step < 20 { 10 } else { 1000 } {
+                job.wait(SECOND / 100);
+                saved.push(job.alloc(cell, 256 * MIB)?);
+            }
+            job.free(saved);
+            Some(())
+        })
+    };
+    assert_eq!(kinds(story), [(Capacity, High)]);
+}
+
+#[test]
+fn the_first_pass_through_a_stack_of_layers_is_no_leak() {
+    let story = |job: &mut Story| {
+        job.load_model(40 * GIB);
+        let norm = job.stack(&["model.py:20:forward", CALL, "job.py:20:main"]);
+        let linear = job.stack(&["model.py:21:forward", CALL, "job.py:20:main"]);
+        (0..40).try_for_each(|_| {
+            job.wait(SECOND / 10);
+            job.alloc(norm, GIB / 2).and_then(|_| job.alloc(linear, GIB)).map(drop)
+        })
+    };
+    assert_eq!(kinds(story), [(Capacity, High)]);
+}
+
+#[test]
+fn a_list_too_large_to_build_is_capacity() {
+    let story = |job: &mut Story| {
+        let line = job.line("job.py:7:build");
+        (0..200).try_for_each(|_| job.alloc(line, GIB).map(drop))
+    };
+    assert_eq!(kinds(story), [(Capacity, High)]);
+}
+
+#[test]
+fn a_leak_comes_before_the_fraction_that_it_ran_into() {
+    let story = |job: &mut Story| {
+        job.set_fraction(0.4);
+        training(200, |job, line, _| job.alloc(line, 512 * MIB).map(drop))(job)
+    };
+    assert_eq!(kinds(story), [(Leak, High), (FractionCap, Medium)]);
+}
+
+#[test]
+fn a_request_larger_than_all_else_blames_its_own_line() {
+    let found = findings(training(3, |job, line, step| {
+        job.alloc(line, if step < 2 { MIB } else { 75 * GIB }).map(drop)
+    }));
+    let first = &found[0].culprits[0];
+    assert_eq!((found[0].kind, first.role, first.stack[0].line), (Capacity, "asked for", 7));
+}
+
+#[test]
+fn a_short_window_shows_a_leak_that_began_before_it() {
+    let story = training(400, |job, line, _| job.alloc(line, 96 * MIB).map(drop));
+    let recording = Recording::from_memory("test", tell(1, 1, story).unwrap()).unwrap();
+    let filter = Filter { since_ns: Some(10 * SECOND), ..Filter::default() };
+    let timeline = Timeline::build(&recording, &filter, &|_| {}).unwrap();
+    let found = detect(&Case::gather(&recording, &timeline)[0]);
+    assert_eq!((found[0].kind, found[0].bytes), (Leak, 400 * 96 * MIB));
 }

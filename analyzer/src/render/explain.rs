@@ -31,7 +31,8 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
         doc.field("Failed at", request.site.location());
     }
     if let Some(first) = serious.first().map(|reported| &reported.finding) {
-        if let Some(culprit) = first.culprits.first() {
+        let is_named = |culprit: &&Culprit| !culprit.stack.is_empty() || culprit.library.is_some();
+        if let Some(culprit) = first.culprits.first().filter(is_named) {
             let only_holds =
                 matches!(first.kind, Kind::Capacity | Kind::FractionCap) && culprit.role == "live";
             doc.field(if only_holds { "Holds most" } else { "Look at" }, culprit.location());

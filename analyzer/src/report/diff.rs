@@ -60,8 +60,14 @@ pub(crate) fn diff(before: &Report, second: &Analysis) -> Result<Diff> {
     let new = &at_same_request(old, second, index, &after.allocators[index]);
 
     let (had, has) = (kinds(before), kinds(after));
+    // Without its tensors, a run cannot show that a cause is gone, or how far it got.
+    let sees_tensors = |side: &AllocatorReport| side.peak_allocated_bytes.is_some();
+    let comparable = sees_tensors(old) == sees_tensors(new);
     let verdict = match (before.verdict.status == Status::Oom, after.verdict.status == Status::Oom)
     {
+        (true, false) if !comparable => {
+            "The second run had no OOM, but only one capture holds tensors, so it is unknown whether it got as far.".into()
+        }
         (true, false) if new.allocations < old.allocations => format!(
             "The second run had no OOM, but it stopped sooner: {} allocations, where the first failed after {}.",
             count(new.allocations),
@@ -73,6 +79,7 @@ pub(crate) fn diff(before: &Report, second: &Analysis) -> Result<Diff> {
         (true, false) => {
             "The OOM is gone: the second run got past the point where the first one failed.".into()
         }
+        (true, true) if !comparable => "Both runs ran out of memory.".into(),
         (true, true) => format!(
             "Both runs ran out of memory, after {} and {} allocations.",
             count(old.allocations),
@@ -100,11 +107,11 @@ pub(crate) fn diff(before: &Report, second: &Analysis) -> Result<Diff> {
         verdict,
         before: side(before, old),
         after: side(after, new),
-        resolved: had.iter().copied().filter(|kind| !has.contains(kind)).collect(),
+        resolved: had.iter().copied().filter(|kind| comparable && !has.contains(kind)).collect(),
         remaining: had.iter().copied().filter(|kind| has.contains(kind)).collect(),
         new: has.iter().copied().filter(|kind| !had.contains(kind)).collect(),
         ledger,
-        sites: sites(&old.live_sites, &new.live_sites),
+        sites: if comparable { sites(&old.live_sites, &new.live_sites) } else { Vec::new() },
     })
 }
 

@@ -4,7 +4,7 @@ use super::Analysis;
 use super::allocator::AllocatorReport;
 use super::explain::Reported;
 use crate::findings::{Case, Kind, Severity};
-use crate::units::{bytes, counted, percent, ratio};
+use crate::units::{bytes, counted, duration, percent, ratio};
 use ingcap::Missing;
 use serde::Serialize;
 
@@ -57,8 +57,10 @@ impl Verdict {
                 Self { status: Status::Oom, headline, reason: reason.unwrap_or_default() }
             }
             (_, Some(finding)) => {
+                let died_later = subject.is_some_and(|(case, report)| case.process.failed() && report.ooms > 0);
                 let headline = match finding.kind {
                     Kind::HostContention if finding.severity == Severity::High => "Out of host memory, not GPU memory.",
+                    _ if died_later => "The job got past an OOM, and later ended with an error or a signal.",
                     Kind::HostContention | Kind::Churn => "The job did not die of GPU memory, but it is being slowed down.",
                     _ => "The job did not die of GPU memory in this capture, but it is at risk.",
                 };
@@ -128,6 +130,10 @@ fn all_clear(analysis: &Analysis, case: &Case, report: &AllocatorReport) -> Verd
             format!("CUDA allocations peaked at {peak}{of_total}.")
         }
     };
+    if case.timeline.start_ns > case.recording.time_ns().0 {
+        let window = duration(case.timeline.end_ns - case.timeline.start_ns);
+        reason += &format!(" Only the last {window} of the capture was examined.");
+    }
     if case.process.failed() {
         reason += " The process did end with an error or a signal, for a reason that the capture does not show.";
     }

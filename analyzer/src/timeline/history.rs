@@ -117,6 +117,14 @@ pub(crate) struct Site {
     pub collected: Batches,
     /// Those freed several at once by anything else.
     pub dropped: Batches,
+    /// The longest life that ended while the job was at work. Lives within one sample are not kept.
+    pub longest_life: Life,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Life {
+    pub born_ns: u64,
+    pub freed_ns: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -154,6 +162,14 @@ impl Site {
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.collected.add(other.collected);
         self.dropped.add(other.dropped);
+        self.note_life(other.longest_life);
+    }
+
+    pub(super) fn note_life(&mut self, life: Life) {
+        let length = |life: Life| life.freed_ns.saturating_sub(life.born_ns);
+        if length(life) > length(self.longest_life) {
+            self.longest_life = life;
+        }
     }
 }
 

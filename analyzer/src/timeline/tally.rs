@@ -1,6 +1,6 @@
 //! Turns one device's events within one span into its history.
 
-use super::history::{Allocator, Batches, Failure, Mark, Releases};
+use super::history::{Allocator, Batches, Failure, Life, Mark, Releases};
 use super::layout::{Change, MAX_SIZE};
 use super::series::{Position, Sample};
 use super::world::DeviceState;
@@ -18,6 +18,9 @@ pub(super) struct Tally {
     batch: Option<(StackId, bool, Batches)>,
     /// Sites that the collector has freed tensors of, since the last allocation.
     collected: Vec<(StackId, Batches)>,
+    /// The lives of old tensors freed since the last allocation. If none follows, the job was only
+    /// winding down.
+    ended: Vec<(StackId, Life)>,
     /// The thread that is inside `empty_cache()`, and its stack.
     emptying: Option<(u32, StackId)>,
     moved_ns: u64,
@@ -53,12 +56,12 @@ impl Tally {
             series: vec![Sample::new(bucket, at, mark.counters, mark.direct)],
             ..Allocator::default()
         };
-        let collected = Vec::new();
         Self {
             history,
             release: None,
             batch: None,
-            collected,
+            collected: Vec::new(),
+            ended: Vec::new(),
             emptying: None,
             moved_ns: at.time_ns,
             unconfirmed: None,
@@ -78,11 +81,16 @@ impl Tally {
         bucket: u64,
     ) {
         let mark = Mark { at, counters: state.counters(), direct: state.direct };
-        self.sample(bucket, &mark).observe(at.time_ns, &mark.counters, mark.direct);
+        let sample = self.sample(bucket, &mark);
+        sample.observe(at.time_ns, &mark.counters, mark.direct);
+        let sample_began_ns = sample.start.time_ns;
         match event.op {
             Op::Alloc => {
                 self.settle(Some(event));
                 let history = &mut self.history;
+                while let Some((stack, life)) = self.ended.pop() {
+                    history.sites.entry(stack).or_default().note_life(life);
+                }
                 let site = history.sites.entry(event.stack).or_default();
                 if site.calls == 0 {
                     site.first_ns = event.time_ns;
@@ -92,7 +100,9 @@ impl Tally {
                 if let Some(oom) = history.ooms.kept.last_mut()
                     && oom.progress[0] == history.allocations
                 {
-                    oom.retried_in_place = oom.event.stack == event.stack;
+                    // A handler that drops the batch and starts again may also begin at that line.
+                    oom.retried_in_place = oom.event.stack == event.stack
+                        && history.end.counters.allocated >= oom.mark.counters.allocated;
                 }
                 (history.has_tensors, history.last_allocation) = (true, Some(mark));
                 history.allocations += 1;
@@ -102,6 +112,10 @@ impl Tally {
             Op::FreeRequested | Op::FreeCompleted => {
                 if let Change::Freed(tensor, size) = change {
                     self.freed(tensor.stack, size, event.flags.has(Flags::IN_GC));
+                    if tensor.time_ns < sample_began_ns {
+                        let life = Life { born_ns: tensor.time_ns, freed_ns: event.time_ns };
+                        self.ended.push((tensor.stack, life));
+                    }
                 }
                 // Every free is pending for an instant. It only counts if the next event finds it so.
                 let before = &self.history.end;

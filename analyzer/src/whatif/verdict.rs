@@ -5,6 +5,7 @@ use super::candidates::{Change, Trial, side_effects};
 use super::replay::{Replay, Room, Stop};
 use super::subject::Subject;
 use super::{Fidelity, Outcome, Run};
+use crate::timeline::Failure;
 use crate::units::{bytes, count};
 
 /// Predicted peaks are good to about one part in this many, so less headroom proves nothing.
@@ -77,6 +78,10 @@ impl<'a> Judge<'a> {
 
     pub fn run(&self, trial: &Trial, replay: &Replay) -> Run {
         let (outcome, reason) = match replay.stop {
+            Some(stop) if stop.as_recorded && self.frees_an_unknown_share(replay) => (
+                Outcome::Marginal,
+                Some("it leaves more for the call that failed, but the capacity is unknown".into()),
+            ),
             Some(stop) => self.failure(stop),
             None => match self.distrust(trial).or_else(|| self.risk(replay)) {
                 Some(reason) => (Outcome::Marginal, Some(reason)),
@@ -105,6 +110,18 @@ impl<'a> Judge<'a> {
             smallest_capacity: None,
             side_effects: side_effects(self.subject, trial, replay.driver_calls(), recorded_calls),
         }
+    }
+
+    /// Whether the job died outside the allocator, at a point where this replay holds less, with
+    /// no reading to say whether that is enough.
+    fn frees_an_unknown_share(&self, replay: &Replay) -> bool {
+        let holds_less = |fatal: &Failure| {
+            fatal.event.op.is_call()
+                && replay.allocator.stats().reserved < fatal.mark.counters.reserved
+        };
+        replay.room == Room::Recorded
+            && !self.subject.knows_capacity
+            && self.subject.fatal.is_some_and(holds_less)
     }
 
     fn failure(&self, stop: Stop) -> (Outcome, Option<String>) {
