@@ -35,9 +35,10 @@ for trace in snapshot["device_traces"]:
         if entry["action"] == "alloc":
             by_address[entry["addr"]] = entry["frames"] = list(entry["frames"])
         elif entry["action"] == "free_requested":
-            by_address[entry["addr"]] = entry["frames"] = list(by_address[entry["addr"]])
+            frames = by_address.get(entry["addr"], entry["frames"])
+            by_address[entry["addr"]] = entry["frames"] = list(frames)
         elif entry["action"] == "free_completed":
-            entry["frames"] = by_address[entry["addr"]]
+            entry["frames"] = by_address.get(entry["addr"], entry["frames"])
 pickle.dump(snapshot, open(sys.argv[1], "wb"))
 """
 

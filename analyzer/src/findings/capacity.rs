@@ -60,9 +60,12 @@ fn shortage(case: &Case, crisis: &Crisis, severity: Severity) -> Finding {
             vec![Culprit::new(case.timeline, "asked for", Share::from(crisis.request))];
         finding.root = "Tensors were not recorded, so the capture cannot tell how much of that was in use: it may also be fragmentation or a leak.".into();
         finding.effect = case.consequence();
-        finding.fixes.push(Fix::advice(
-            "Record at the tensor level, or take a PyTorch snapshot, to see inside the cache.",
-        ));
+        finding.fixes.push(Fix::advice(match case.process.uses_driver_pool() {
+            true => "Record once with PyTorch's native allocator, to see what holds the memory.",
+            false => {
+                "Record at the tensor level, or take a PyTorch snapshot, to see inside the cache."
+            }
+        }));
         return finding;
     }
     let in_use = ledger.live + ledger.rounding + own_direct(case, ledger.direct);

@@ -68,7 +68,7 @@ fn cpu(case: &Case) -> Option<Finding> {
         if rivals.is_empty() {
             "processes that the capture does not name".into()
         } else {
-            rivals.join(", and ")
+            rivals.join("; ")
         }
     );
     finding.effect =

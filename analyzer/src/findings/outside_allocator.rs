@@ -54,7 +54,7 @@ fn recorded(case: &Case) -> Option<Finding> {
 
 /// Memory that is missing from the GPU, though no recorded call took it.
 fn unseen(case: &Case) -> Option<Finding> {
-    let crisis = case.crisis.as_ref()?;
+    let crisis = case.crisis.as_ref().filter(|_| !case.process.uses_driver_pool())?;
     let ledger = &crisis.ledger;
     let room = ledger.reserved() + ledger.free?;
     let earlier_peak = &case.allocator.peak_reserved;

@@ -248,6 +248,11 @@ impl Process {
         })
     }
 
+    /// Whether PyTorch left pooling to the driver, whose idle memory no call shows.
+    pub fn uses_driver_pool(&self) -> bool {
+        self.info.backend == "cudaMallocAsync"
+    }
+
     fn append(&mut self, later: Process, undescribed: bool) {
         if !undescribed {
             (self.info, self.settings) = (later.info, later.settings);

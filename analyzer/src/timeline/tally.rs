@@ -196,8 +196,9 @@ impl Tally {
                     self.settle(Some(event));
                 }
             }
-            // With no segment events, the calls themselves show what was given back.
-            (Effect::Frees, true) if !self.history.has_tensors => {
+            // With no segment events, the calls themselves show what was given back. A
+            // stream-ordered free only returns a tensor to the driver's pool.
+            (Effect::Frees, true) if !self.history.has_tensors && event.op != Op::CudaFreeAsync => {
                 let bytes =
                     self.history.end.counters.reserved.saturating_sub(mark.counters.reserved);
                 let by_empty_cache =

@@ -108,7 +108,7 @@ impl<'a> Subject<'a> {
     }
 
     pub fn unavailable(&self) -> Option<&'static str> {
-        if self.settings.async_backend || self.process.info.backend == "cudaMallocAsync" {
+        if self.settings.async_backend || self.process.uses_driver_pool() {
             Some(
                 "The job used the cudaMallocAsync backend, which leaves placement to the driver and cannot be replayed.",
             )

@@ -19,7 +19,11 @@ const JOBS: &[(&str, Option<&str>, &str)] = &[
     ("cache_starves_driver", Some("cache_starves_driver"), "cuMemAlloc_v2"),
     ("neighbour", Some("other_processes"), ""),
     ("empty_cache_churn", Some("churn"), "empty_cache()"),
+    ("host_contention", Some("host_contention"), "synchronize()"),
     ("healthy", None, ""),
+    ("vision", None, ""),
+    ("generation", None, ""),
+    ("compiled", None, ""),
     ("healthy.expandable", None, ""),
     ("pinned_segments.expandable", None, ""),
 ];
@@ -71,6 +75,13 @@ fn each_job_has_pytorchs_counters_its_true_cause_and_its_culprit() {
 }
 
 #[test]
+fn the_drivers_own_pool_raises_no_alarm_and_is_named_as_a_limit() {
+    let report = json(&["explain", "h100/healthy.async.ingcap"]);
+    assert_eq!((cause(&report), number(&report["allocators"][0]["retries"])), (None, 0));
+    assert!(report["caveats"][0].as_str().unwrap().contains("cudaMallocAsync"));
+}
+
+#[test]
 fn a_setting_is_promised_only_where_the_real_job_then_ran() {
     let promised = |name: &str| {
         let report = json(&["explain", &format!("h100/{name}.ingcap")]);
@@ -97,7 +108,7 @@ fn bytes_allocated_less_bytes_freed_is_what_pytorch_had_reserved() {
 #[test]
 fn format_1_opens_whole() {
     let info = json(&["info", "h100"]);
-    assert_eq!((&info["whole"], items(&info["captures"]).len()), (&Value::Bool(true), JOBS.len()));
+    assert_eq!((&info["whole"], items(&info["captures"]).len()), (&Value::Bool(true), 23));
     assert_eq!(std::fs::read(corpus().join("h100/healthy.ingcap")).unwrap()[18..20], [1, 0]);
 }
 
