@@ -52,26 +52,54 @@ impl Verdict {
         let several = analysis.allocators().nth(1).is_some();
         match (subject, first) {
             (Some((_, report)), _) if report.failed_request.is_some() => {
-                let place = if several { format!(" in {}", report.who.label) } else { String::new() };
+                let place =
+                    if several { format!(" in {}", report.who.label) } else { String::new() };
                 let headline = format!("Out of memory{place}: {}.", failure(report));
                 Self { status: Status::Oom, headline, reason: reason.unwrap_or_default() }
             }
             (_, Some(finding)) => {
-                let died_later = subject.is_some_and(|(case, report)| case.process.failed() && report.ooms > 0);
+                let died_later =
+                    subject.is_some_and(|(case, report)| case.process.failed() && report.ooms > 0);
                 let headline = match finding.kind {
-                    Kind::HostContention if finding.severity == Severity::High => "Out of host memory, not GPU memory.",
-                    _ if died_later => "The job got past an OOM, and later ended with an error or a signal.",
-                    Kind::HostContention | Kind::Churn => "The job did not die of GPU memory, but it is being slowed down.",
+                    Kind::HostContention if finding.severity == Severity::High => {
+                        "Out of host memory, not GPU memory."
+                    }
+                    _ if died_later => {
+                        "The job got past an OOM, and later ended with an error or a signal."
+                    }
+                    Kind::HostContention | Kind::Churn => {
+                        "The job did not die of GPU memory, but it is being slowed down."
+                    }
                     _ => "The job did not die of GPU memory in this capture, but it is at risk.",
                 };
-                Self { status: Status::Warning, headline: headline.into(), reason: reason.unwrap_or_default() }
+                Self {
+                    status: Status::Warning,
+                    headline: headline.into(),
+                    reason: reason.unwrap_or_default(),
+                }
             }
             (Some((case, report)), None) => all_clear(analysis, case, report),
             (None, None) => Self {
                 status: Status::Empty,
                 headline: "The capture shows no use of GPU memory.".into(),
-                reason: "No process allocated any while it was recorded. The job may have ended before it reached CUDA.".into(),
+                reason: why_empty(analysis).into(),
             },
+        }
+    }
+}
+
+fn why_empty(analysis: &Analysis) -> &'static str {
+    let unprobed = analysis
+        .timelines()
+        .flat_map(|timeline| &timeline.processes)
+        .flat_map(|process| &process.coverage)
+        .any(|coverage| coverage.missing == Missing::Calls);
+    match unprobed || !analysis.losses().is_empty() {
+        true => {
+            "Part of what happened was not recorded, so the job may have used some all the same."
+        }
+        false => {
+            "No process allocated any while it was recorded. The job may have ended before it reached CUDA."
         }
     }
 }

@@ -1,6 +1,8 @@
 //! What /proc says of a process. It may exit at any moment, so little here is an error.
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2};
+use nix::sys::stat::Mode;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -102,7 +104,22 @@ fn open_plain(handle: File) -> io::Result<File> {
 pub fn open_inside(pid: u32, path: &str) -> io::Result<File> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
     let root = locate(&format!("/proc/{pid}/root"))?;
-    open_plain(openat2(root, path, how.resolve(ResolveFlag::RESOLVE_IN_ROOT))?.into())
+    open_plain(match openat2(&root, path, how.resolve(ResolveFlag::RESOLVE_IN_ROOT)) {
+        // Seccomp filters refuse this call, among them the one for systemd's DynamicUser.
+        Err(Errno::ENOSYS | Errno::EPERM) => locate_without_links(root, path)?,
+        found => found?.into(),
+    })
+}
+
+/// The paths of mapped files hold no links, so refusing all of them loses no library.
+fn locate_without_links(root: File, path: &str) -> io::Result<File> {
+    let flags = OFlag::O_PATH | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW;
+    path.split('/').filter(|name| !name.is_empty()).try_fold(root, |folder, name| {
+        if name == ".." {
+            return Err(io::Error::other("its path leads upwards"));
+        }
+        Ok(openat(folder, name, flags, Mode::empty())?.into())
+    })
 }
 
 pub fn read_text(file: io::Result<File>, limit: u64) -> io::Result<String> {
@@ -236,6 +253,23 @@ mod tests {
         assert_eq!((mapping.path.as_str(), mapping.name()), ("/a b/libcuda.so.1", "libcuda.so.1"));
         assert_eq!(Mapping::parse(&line.replace("r-xp", "r--p")), None);
         assert_eq!(Mapping::parse("7f00-7f80 r-xp 00000000 00:00 0      [vdso]"), None);
+    }
+
+    #[test]
+    fn without_openat2_a_plain_path_opens_and_none_leads_out() {
+        let top = tempfile::tempdir().unwrap();
+        let root = top.path().join("root");
+        fs::create_dir_all(root.join("lib")).unwrap();
+        fs::write(root.join("lib/inside"), "inside").unwrap();
+        fs::write(top.path().join("outside"), "outside").unwrap();
+        std::os::unix::fs::symlink(top.path(), root.join("folder")).unwrap();
+        std::os::unix::fs::symlink(top.path().join("outside"), root.join("file")).unwrap();
+        let read = |path| {
+            let found = locate_without_links(locate(root.to_str().unwrap()).unwrap(), path);
+            read_text(found.and_then(open_plain), 100).ok()
+        };
+        assert_eq!(read("/lib/inside").as_deref(), Some("inside"));
+        assert_eq!(["/folder/outside", "/file", "/../outside"].map(read), [None, None, None]);
     }
 
     #[test]

@@ -182,7 +182,8 @@ pub fn version(pid: u32, library: &str, python_minor: Option<u8>) -> Option<Stri
     let (folder, _) = library.rsplit_once('/')?;
     // A wheel has torch/lib/libc10_cuda.so. conda-forge puts it in the environment's lib.
     let conda = python_minor.map(|minor| format!("{folder}/python3.{minor}/site-packages/torch"));
-    [format!("{folder}/..")].into_iter().chain(conda).find_map(|package| {
+    let wheel = folder.rsplit_once('/').map(|(package, _)| package.to_owned());
+    wheel.into_iter().chain(conda).find_map(|package| {
         let text =
             procfs::read_text(procfs::open_inside(pid, &format!("{package}/version.py")), 4096)
                 .ok()?;
