@@ -242,16 +242,16 @@ mod tests {
     fn paths_lose_their_folders_and_keep_their_kind() {
         let mut redactor = Redactor::default();
         for (path, expected) in [
-            ("/home/mara/secret/train.py", "train.py"),
-            ("/home/mara/other/train.py", "2/train.py"),
-            (r"C:\Users\mara\work\mara_eval.py", "user_eval.py"),
+            ("/home/user7/secret/train.py", "train.py"),
+            ("/home/user7/other/train.py", "2/train.py"),
+            (r"C:\Users\user7\work\user7_eval.py", "user_eval.py"),
             (
-                "/home/mara/env/lib/python3.12/site-packages/torch/nn/a.py",
+                "/home/user7/env/lib/python3.12/site-packages/torch/nn/a.py",
                 ".../site-packages/torch/nn/a.py",
             ),
             ("/opt/secret/lib/python3.10/json/decoder.py", ".../lib/python3.10/json/decoder.py"),
             ("/src/secret/torch/_tensor.py", ".../torch/_tensor.py"),
-            ("/tmp/torchinductor_mara/ab/cab.py", ".../torchinductor/cab.py"),
+            ("/tmp/torchinductor_user7/ab/cab.py", ".../torchinductor/cab.py"),
             ("/c/transformers_modules/secret/1f/m.py", ".../transformers_modules/m.py"),
             ("<frozen runpy>", "<frozen runpy>"),
             ("<eval_with_key>.2 from /secret/m.py:9 in f", "<eval_with_key>.2 from m.py:9 in f"),

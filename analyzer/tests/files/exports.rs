@@ -34,7 +34,7 @@ fn perfetto_counters_follow_the_job() {
         |name| named(name).map(|e| e["args"]["bytes"].as_u64().unwrap() / MIB).collect::<Vec<_>>();
     assert_eq!(mib("cuda:0 allocated"), [4, 0, 4, 0, 20, 24, 20, 24, 20, 40]);
     assert_eq!(mib("cuda:0 reserved"), [20, 40]);
-    assert_eq!(named("oom").next().unwrap()["args"]["site"], "/home/mara/apollo/train.py:42 step");
+    assert_eq!(named("oom").next().unwrap()["args"]["site"], "/home/user7/apollo/train.py:42 step");
 }
 
 #[test]

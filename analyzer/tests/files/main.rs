@@ -32,17 +32,17 @@ fn job(steps: u64, function: &str) -> Vec<Vec<u8>> {
         ..Process::default()
     };
     writer.note(0, Note::Process(process)).unwrap();
-    let detail = "Could not read /home/mara/apollo/libnvidia-ml.so on gpu17.".into();
+    let detail = "Could not read /home/user7/apollo/libnvidia-ml.so on gpu17.".into();
     writer
         .note(0, Note::Coverage(Coverage { pid: 40, missing: Missing::GpuSamples, detail }))
         .unwrap();
     let stack = writer.stack(&[
         Frame {
-            file: "/home/mara/apollo/env/site-packages/torch/nn/linear.py",
+            file: "/home/user7/apollo/env/site-packages/torch/nn/linear.py",
             line: 9,
             function: "forward",
         },
-        Frame { file: "/home/mara/apollo/train.py", line: 42, function },
+        Frame { file: "/home/user7/apollo/train.py", line: 42, function },
     ]);
 
     let mut files = Vec::new();

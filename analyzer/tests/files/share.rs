@@ -5,7 +5,7 @@ use serde_json::Value;
 use std::io::Read;
 
 const PRIVATE: [&str; 7] =
-    ["mara", "apollo", "gpu17", "corp.example", "hunter2", "moonshot", "c0ffee"];
+    ["user7", "apollo", "gpu17", "corp.example", "hunter2", "moonshot", "c0ffee"];
 
 /// Every chunk's bytes once expanded, so that no field can be overlooked.
 fn contents(archive: &[u8]) -> String {

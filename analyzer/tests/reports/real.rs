@@ -82,6 +82,22 @@ fn the_drivers_own_pool_raises_no_alarm_and_is_named_as_a_limit() {
 }
 
 #[test]
+fn a_capture_without_tensors_shows_no_cause_resolved() {
+    let diff = json(&["diff", "h100/pinned_segments.ingcap", "h100/healthy.async.ingcap"]);
+    assert!(diff["verdict"].as_str().unwrap().contains("unknown whether it got as far"));
+    assert!(items(&diff["resolved"]).is_empty() && items(&diff["sites"]).is_empty());
+}
+
+#[test]
+fn an_all_clear_says_when_it_covers_only_a_window() {
+    let is_partial = |since| {
+        let report = json(&["explain", "h100/generation.ingcap", "--since", since]);
+        report["verdict"]["reason"].as_str().unwrap().contains("Only the last")
+    };
+    assert_eq!(["10s", "10m"].map(is_partial), [true, false]);
+}
+
+#[test]
 fn a_setting_is_promised_only_where_the_real_job_then_ran() {
     let promised = |name: &str| {
         let report = json(&["explain", &format!("h100/{name}.ingcap")]);
