@@ -70,7 +70,7 @@ pub fn record(cli: &Cli) -> Result<ExitCode> {
             status::say(format_args!("recording to {} stopped: {error}", store.path().display()));
         }
         if !cli.quiet {
-            status::show_summary(progress.get(), &store.path());
+            status::show_summary(progress.get(), &store.path(), written.is_ok());
         }
         written.is_err_and(|error| !error.get_ref().is_some_and(|it| it.is::<SizeReached>()))
     };

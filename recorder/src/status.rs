@@ -74,9 +74,13 @@ pub fn show_live(progress: Progress, elapsed: Duration) {
     }
 }
 
-pub fn show_summary(progress: Progress, path: &Path) {
+/// Where writing failed, the counts include the last events, which did not reach the file.
+pub fn show_summary(progress: Progress, path: &Path, all_written: bool) {
     let path = quoted(&path.to_string_lossy());
-    say(format_args!("wrote {path}: {progress}"));
+    match all_written {
+        true => say(format_args!("wrote {path}: {progress}")),
+        false => say(format_args!("wrote {path}, without the last of what was seen: {progress}")),
+    }
     if progress.events == 0 {
         say("no CUDA call or PyTorch GPU tensor was seen");
     }

@@ -142,6 +142,8 @@ impl Capture {
         let (pid, time) = (event.pid, self.zero + event.time_ns);
         self.progress.processes += 1;
         let gpus = self.gpus.clone();
+        let at_launch = self.processes.get(&pid).filter(|process| !process.note.backend.is_empty());
+        let at_launch = at_launch.map(|process| process.settings_in_environment().to_owned());
         self.update(time, pid, |process| {
             process.has_events = true;
             let current =
@@ -154,6 +156,12 @@ impl Capture {
             }
             process.note.devices = super::devices::visible(process, &gpus);
         })?;
+        if at_launch.is_some_and(|before| before != self.processes[&pid].settings_in_environment())
+        {
+            let detail = "The job sets the allocator's environment variable itself, and may \
+                          overwrite a value that you export. Change it in the code.";
+            self.coverage(pid, Missing::Other, detail)?;
+        }
         let process = &self.processes[&pid];
         if process.settings.is_none() && !process.note.backend.is_empty() {
             self.settings(time, pid, process.settings_in_environment().into())?;

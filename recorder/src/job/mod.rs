@@ -2,6 +2,7 @@
 
 pub mod keeper;
 mod owner;
+mod sigpipe;
 
 pub use owner::{Environment, Owner, environment};
 
@@ -97,6 +98,7 @@ impl Job {
         let prepare = move || {
             DeadManSwitch::aim(ends, getpid().as_raw())?;
             drop_privileges(owner.as_ref())?;
+            sigpipe::restore()?;
             Ok(mask.thread_set_mask()?)
         };
         // SAFETY: `prepare` only makes system calls. It takes no lock and allocates nothing.

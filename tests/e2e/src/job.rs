@@ -153,3 +153,14 @@ fn a_shell_with_job_control_never_sees_its_job_stop() {
     let job = "set -m; (sleep 0.2; exec ./program) & wait $!; echo $?";
     assert_eq!(output_of(lab.recorder(&[]).args(["--", "bash", "-c", job])), "0");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_job_ignores_sigpipe_only_if_the_recorders_caller_did() {
+    let lab = Lab::new();
+    // `yes` dies of signal 13, or else fails to write.
+    let job = "$RECORD -fo run.ingcap -- bash -c 'yes | true; echo ${PIPESTATUS[0]}'";
+    for (before, status) in [("", "141"), ("trap '' PIPE;", "1")] {
+        assert_eq!(output_of(lab.command("sh").args(["-c", &format!("{before} {job}")])), status);
+    }
+}
