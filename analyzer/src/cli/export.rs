@@ -101,6 +101,11 @@ fn to_torch(analysis: &Analysis) -> Result<Vec<u8>> {
         let (pid, name) = (main.pid, &recording.name);
         warn(&format!("a snapshot holds one process. This is pid {pid} of {name}; see --pid."));
     }
+    if main.focus().counters.partial {
+        warn(
+            "the snapshot lacks the segments that were made before recording began, and the tensors in them.",
+        );
+    }
     let snapshot = torch::snapshot(recording, timeline, main);
     if snapshot.clipped {
         warn(&format!("the trace holds the last {} events.", count(torch::MAX_EVENTS as u64)));

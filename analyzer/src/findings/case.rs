@@ -67,8 +67,12 @@ impl<'a> Case<'a> {
             .collect();
         let mut moments = timeline.moments(recording, &wanted).into_iter();
         let case = |allocator: &'a Allocator| {
-            let [crux, focus, latest, most_pending, crisis] =
-                positions(allocator).map(|at| at.and_then(|_| moments.next()).unwrap_or_default());
+            let [crux, focus, latest, most_pending, crisis] = positions(allocator).map(|at| {
+                let moment = at.and_then(|_| moments.next()).unwrap_or_default();
+                // An OOM knows the totals that were stated right after it.
+                let oom = allocator.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
+                Moment { counters: oom.map_or(moment.counters, |oom| oom.mark.counters), ..moment }
+            });
             let process = &timeline.processes[allocator.process];
             let crisis = worst(timeline, allocator).map(|(outcome, failure)| {
                 Crisis::new(allocator, process, outcome, failure, crisis)

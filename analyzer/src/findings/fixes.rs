@@ -7,6 +7,8 @@ use serde::Serialize;
 
 /// How many settings are offered for one finding.
 const OFFERED: usize = 2;
+pub(crate) const OWN_SETTINGS: &str =
+    "Remove the job's own call of _set_allocator_settings(), which overrides the environment.";
 
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Fix {
@@ -65,13 +67,15 @@ impl Fix {
 
     fn replayed(text: String, run: &Run, what_if: &WhatIf) -> Self {
         let command = (run.conf != what_if.recorded_conf).then(|| export(&run.conf));
+        let overridden = what_if.sets_own_settings && command.is_some();
+        let text = if overridden { format!("{OWN_SETTINGS} {text}") } else { text };
         Self {
             conf: Some(run.conf.clone()),
             outcome: Some(run.outcome.name()),
             command,
             replay: Some(describe(run, what_if)),
             side_effects: run.side_effects.clone(),
-            changes_only_settings: run.change.is_none(),
+            changes_only_settings: run.change.is_none() && !overridden,
             ..Self::advice(text)
         }
     }

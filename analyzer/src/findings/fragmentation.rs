@@ -13,6 +13,30 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     if stream_pools::detect(case).is_some() {
         return None;
     }
+    let both = [in_older_segments(case, crisis), in_known_segments(case, crisis)];
+    both.into_iter().flatten().max_by_key(|finding| finding.bytes)
+}
+
+/// PyTorch gives back all that it can before an OOM, so what its totals show as idle was pinned.
+fn in_older_segments(case: &Case, crisis: &Crisis) -> Option<Finding> {
+    let ledger = &crisis.ledger;
+    if crisis.outcome == Outcome::Retried || ledger.unknown == 0 {
+        return None;
+    }
+    let idle = ledger.unknown + ledger.pinned;
+    let title =
+        format!("{} was idle, but PyTorch could neither use it nor give it back", bytes(idle));
+    let mut finding = Finding::new(Kind::Fragmentation, case.blame(ledger.unknown)?, idle, title);
+    finding.root = "The capture never saw those segments being made, so it does not show what pins them. They may also belong to other streams or to private pools.".into();
+    finding.effect = case.consequence();
+    finding.fixes = vec![
+        Fix::settings(),
+        Fix::advice("Record the job from its start, to see the layout and test a setting."),
+    ];
+    Some(finding)
+}
+
+fn in_known_segments(case: &Case, crisis: &Crisis) -> Option<Finding> {
     let segments =
         || crisis.moment.segments.iter().filter(|view| view.segment.pool == crisis.request.pool);
     let idle: u64 = segments().map(|view| stranded(crisis, view)).sum();

@@ -1,9 +1,9 @@
 //! Finds the sites whose memory piles up for as long as the job runs, which `leak` and
 //! `outside_allocator` both look for.
 
-use super::case::Case;
+use super::case::{Case, Outcome};
 use super::culprits::Share;
-use crate::timeline::{Site, resident};
+use crate::timeline::{Moment, Site, resident};
 use crate::units::{self, SECOND, bytes};
 use ingcap::{Frame, Missing, StackId, StringId};
 use std::collections::BTreeMap;
@@ -37,20 +37,31 @@ pub(super) struct Growth {
     /// The part of `bytes` that was allocated within the window.
     recent_bytes: u64,
     bytes_per_second: f64,
+    /// It was found at an OOM that the job caught, and no longer at the end.
+    pub ended: bool,
 }
 
 /// The live allocations of one site, as times and sizes.
 type Piles = BTreeMap<(StackId, StringId, u64), Vec<(u64, u64)>>;
 
 impl Growth {
+    /// A job that caught its OOM may have dropped the pile since, so that moment is tried too.
     pub fn of_tensors(case: &Case) -> Self {
+        let growth = Self::of_tensors_at(case, &case.latest);
+        match &case.crisis {
+            Some(crisis) if growth.bytes == 0 && crisis.outcome == Outcome::Caught => {
+                Self { ended: true, ..Self::of_tensors_at(case, &crisis.moment) }
+            }
+            _ => growth,
+        }
+    }
+
+    fn of_tensors_at(case: &Case, now: &Moment) -> Self {
         // Without stacks, only equal sizes suggest a common origin.
         let stackless = case.timeline.lacks(case.allocator, Missing::Stacks)
             || case.timeline.symbols.count() == 0;
         let mut piles = Piles::new();
-        for block in
-            case.latest.live().filter(|block| stackless || block.tensor.stack != StackId::NONE)
-        {
+        for block in now.live().filter(|block| stackless || block.tensor.stack != StackId::NONE) {
             let key = (
                 block.tensor.stack,
                 StringId::NONE,
@@ -58,13 +69,13 @@ impl Growth {
             );
             piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
         }
-        let growth = Self::among(case, piles, |stack, blocks| {
-            !is_turned_over(case, stack, blocks)
-                && !is_built_at_once(case, blocks)
-                && outlives_its_call(case, stack, blocks)
+        let growth = Self::among(case, now, piles, |stack, blocks| {
+            !is_turned_over(case, now, stack, blocks)
+                && !is_built_at_once(case, now, blocks)
+                && outlives_its_call(case, now, stack, blocks)
         });
         let first_ns = growth.first_ns.max(case.timeline.start_ns);
-        if growth.bytes > 0 && floor_rise(case, first_ns) >= growth.recent_bytes / 4 {
+        if growth.bytes > 0 && floor_rise(case, now, first_ns) >= growth.recent_bytes / 4 {
             growth
         } else {
             Self::default()
@@ -79,13 +90,14 @@ impl Growth {
                 .or_default()
                 .push((call.time_ns, resident(call)));
         }
-        Self::among(case, piles, |_, times| {
+        Self::among(case, &case.latest, piles, |_, times| {
             case.progress(times[times.len() - 1].0) - case.progress(times[0].0) >= 0.3
         })
     }
 
     fn among(
         case: &Case,
+        now: &Moment,
         piles: Piles,
         is_suspect: impl Fn(StackId, &[(u64, u64)]) -> bool,
     ) -> Self {
@@ -94,7 +106,10 @@ impl Growth {
             all.sort_unstable();
             let recent =
                 &all[all.partition_point(|(time_ns, _)| *time_ns < case.timeline.start_ns)..];
-            if recent.len() < MIN_BLOCKS || !is_steady(case, recent) || !is_suspect(stack, recent) {
+            if recent.len() < MIN_BLOCKS
+                || !keeps_growing(case, now, recent)
+                || !is_suspect(stack, recent)
+            {
                 continue;
             }
             let sum = |blocks: &[(u64, u64)]| blocks.iter().map(|(_, size)| size).sum::<u64>();
@@ -130,23 +145,32 @@ impl Growth {
             fast if fast >= units::MIB as f64 => format!("{} a second", bytes(fast as u64)),
             slow => format!("{} an hour", bytes((slow * 3600.0) as u64)),
         };
-        match (case.fatal(), self.time_left_ns(case)) {
-            (Some(_), _) => format!("It grew by {rate}."),
-            (None, Some(left)) => format!(
+        match (self.ended || case.fatal().is_some(), self.time_left_ns(case)) {
+            (true, _) => format!("It grew by {rate}."),
+            (false, Some(left)) => format!(
                 "It grows by {rate}, which would fill the GPU in about {}.",
                 units::duration(left)
             ),
-            (None, None) => format!(
+            (false, None) => format!(
                 "It grows by {rate}. The GPU's free memory is unknown, and so is the time left."
             ),
         }
     }
 }
 
-/// Whether allocations are spread evenly from the first of them to the present. Warm-up has
+/// Whether a pile is still growing, or grew for most of a run that then ran out of memory, as when
+/// training leaks and evaluation fails.
+fn keeps_growing(case: &Case, now: &Moment, blocks: &[(u64, u64)]) -> bool {
+    let (first_ns, last_ns) = (blocks[0].0, blocks[blocks.len() - 1].0);
+    let most_of_the_run = case.progress(last_ns) - case.progress(first_ns) >= 0.5;
+    is_steady(case, now.at.time_ns, blocks)
+        || (case.fatal().is_some() && most_of_the_run && is_steady(case, last_ns, blocks))
+}
+
+/// Whether allocations are spread evenly from the first of them until a time. Warm-up has
 /// stopped, and in a pool with turnover the old are few.
-fn is_steady(case: &Case, blocks: &[(u64, u64)]) -> bool {
-    let (first, now) = (case.progress(blocks[0].0), case.progress(case.latest.at.time_ns));
+fn is_steady(case: &Case, until_ns: u64, blocks: &[(u64, u64)]) -> bool {
+    let (first, now) = (case.progress(blocks[0].0), case.progress(until_ns));
     if now <= first {
         return false;
     }
@@ -169,8 +193,8 @@ fn distinct_moments(blocks: &[(u64, u64)]) -> usize {
 
 /// Whether the site has already freed a tensor of about the pile's age, as it does where they are
 /// activations, a ring buffer, or a cache that is released now and then.
-fn is_turned_over(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
-    let now_ns = case.latest.at.time_ns;
+fn is_turned_over(case: &Case, now: &Moment, stack: StackId, blocks: &[(u64, u64)]) -> bool {
+    let now_ns = now.at.time_ns;
     let age = case.progress(now_ns) - case.progress(blocks[0].0);
     let life = case.allocator.sites.get(&stack).map(|site| site.longest_life);
     life.is_some_and(|life| {
@@ -180,19 +204,19 @@ fn is_turned_over(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
 }
 
 /// Whether the pile took under a second in which little was freed: one structure being built.
-fn is_built_at_once(case: &Case, blocks: &[(u64, u64)]) -> bool {
-    let (first_ns, now_ns) = (blocks[0].0, case.latest.at.time_ns);
+fn is_built_at_once(case: &Case, now: &Moment, blocks: &[(u64, u64)]) -> bool {
+    let (first_ns, now_ns) = (blocks[0].0, now.at.time_ns);
     if !case.is_timed() || now_ns.saturating_sub(first_ns) >= SECOND {
         return false;
     }
     let made =
         (case.progress(now_ns) - case.progress(first_ns)) * case.allocator.allocations as f64;
-    let kept = case.latest.live().filter(|block| block.tensor.time_ns >= first_ns).count();
+    let kept = now.live().filter(|block| block.tensor.time_ns >= first_ns).count();
     made < 1.5 * kept as f64
 }
 
 /// Tells a leak from what one forward pass, backward pass or model load holds.
-fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool {
+fn outlives_its_call(case: &Case, now: &Moment, stack: StackId, blocks: &[(u64, u64)]) -> bool {
     let Some(site) = case.allocator.sites.get(&stack) else { return false };
     let outermost_first =
         |stack| -> Vec<Frame> { case.timeline.frames(stack).into_iter().rev().collect() };
@@ -221,17 +245,17 @@ fn outlives_its_call(case: &Case, stack: StackId, blocks: &[(u64, u64)]) -> bool
     // Whatever comes first in the call ran as often as the call was entered, unless it too is in a
     // loop over layers. One pass through that keeps fewer tensors than the layers have weights.
     let reentered = opener.is_some_and(|s| s.calls >= MIN_BLOCKS as u64 && s.last_ns > middle_ns);
-    let older = || case.latest.live().filter(|block| block.tensor.time_ns < blocks[0].0).count();
+    let older = || now.live().filter(|block| block.tensor.time_ns < blocks[0].0).count();
     reentered && (most_calls >= 4 * site.calls || blocks.len() > older())
 }
 
 /// How far the troughs of allocated memory rose, from the first third of the growth to the last.
-fn floor_rise(case: &Case, first_ns: u64) -> u64 {
-    let (first, now) = (case.progress(first_ns), case.progress(case.latest.at.time_ns));
+fn floor_rise(case: &Case, now: &Moment, first_ns: u64) -> u64 {
+    let (first, last) = (case.progress(first_ns), case.progress(now.at.time_ns));
     let floor = |from: f64, to: f64| {
         let within = case.allocator.series.iter().filter(|sample| {
-            sample.start <= case.latest.at
-                && (from..=to).contains(&((case.progress(sample.end_ns) - first) / (now - first)))
+            sample.start <= now.at
+                && (from..=to).contains(&((case.progress(sample.end_ns) - first) / (last - first)))
         });
         within.filter(|sample| sample.allocations > 0).map(|sample| sample.min_allocated).min()
     };

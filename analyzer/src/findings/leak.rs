@@ -16,6 +16,8 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         }
         (false, _) => return None,
     };
+    let at_crisis = case.crisis.as_ref().filter(|_| growth.ended);
+    let in_use = at_crisis.map_or(in_use, |crisis| crisis.moment.counters.allocated);
     let collected = |stack| {
         case.allocator.sites.get(&stack).is_some_and(|site| sawtooth::makes_piles(&site.collected))
     };
@@ -42,8 +44,15 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         growth.outlook(case),
         case.consequence()
     );
-    if case.fatal().is_none() {
-        finding.effect += " A cache or buffer that is still filling looks the same.";
+    finding.grows = true;
+    if case.fatal().is_none() && !growth.ended {
+        let dropped = case.latest.counters.allocated.saturating_sub(case.focus.counters.allocated);
+        finding.effect += match dropped >= growth.bytes {
+            true => {
+                " As much was freed after the last allocation, so results that are gathered until the end would look the same."
+            }
+            false => " A cache or buffer that is still filling looks the same.",
+        };
     }
     finding.fixes.push(Fix::advice(match case.allocator.has_tensors {
         true => format!(
@@ -56,7 +65,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
 
 /// A small leak matters only where the capture is long enough to trust its rate.
 pub(super) fn severity(case: &Case, growth: &Growth, in_use: u64) -> Option<Severity> {
-    if case.fatal().is_some() {
+    if case.fatal().is_some() || growth.ended {
         return case
             .blame(growth.bytes)
             .max(case.is_material(growth.bytes).then_some(Severity::Medium));

@@ -22,7 +22,7 @@ mod tests;
 
 pub(crate) use case::Case;
 pub(crate) use culprits::{Culprit, Share, by_line};
-pub(crate) use fixes::{Fix, export, leave_untested, test_fixes};
+pub(crate) use fixes::{Fix, OWN_SETTINGS, export, leave_untested, test_fixes};
 pub(crate) use fragmentation::onset_ns;
 pub(crate) use host_contention::killed;
 
@@ -104,6 +104,9 @@ pub(crate) struct Finding {
     /// Lines that took part without being to blame, such as those that created pinned segments.
     pub related: Vec<Culprit>,
     pub fixes: Vec<Fix>,
+    /// The memory piles up, so it would have used up any room.
+    #[serde(skip)]
+    grows: bool,
 }
 
 impl Finding {
@@ -120,6 +123,7 @@ impl Finding {
             culprits: Vec::new(),
             related: Vec::new(),
             fixes: Vec::new(),
+            grows: false,
         }
     }
 }
@@ -147,13 +151,19 @@ pub(crate) fn detect(case: &Case) -> Vec<Finding> {
         findings.retain(|f| matches!(f.kind, Kind::Leak | Kind::Sawtooth | Kind::PendingFrees));
     }
     // These two refuse a request that the GPU could have served, so the rest only follows from them.
-    // A leak is the exception: it would have reached any cap.
-    let leaks = findings.iter().any(|f| (f.kind, f.severity) == (Kind::Leak, Severity::High));
-    let refuses = |finding: &Finding| {
-        finding.kind == Kind::CacheStarvesDriver || (finding.kind == Kind::FractionCap && !leaks)
+    // A leak is the exception: it would have reached any cap, and outgrown a smaller cache.
+    let leaks = findings.iter().filter(|f| f.grows && f.severity == Severity::High);
+    let leaked = leaks.map(|f| f.bytes).max().unwrap_or(0);
+    let outgrown = |finding: &Finding| match finding.kind {
+        Kind::FractionCap => leaked > 0,
+        Kind::CacheStarvesDriver => leaked > finding.bytes,
+        _ => false,
     };
-    for cap in findings.iter_mut().filter(|f| leaks && f.kind == Kind::FractionCap) {
-        cap.severity = Severity::Medium;
+    let refuses = |finding: &Finding| {
+        matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver) && !outgrown(finding)
+    };
+    for finding in findings.iter_mut().filter(|finding| outgrown(finding)) {
+        finding.severity = Severity::Medium;
     }
     findings.sort_by_key(|f| std::cmp::Reverse((f.severity, refuses(f), f.bytes)));
 

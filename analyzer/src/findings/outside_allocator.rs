@@ -39,6 +39,7 @@ fn recorded(case: &Case) -> Option<Finding> {
         case.since(finding.since_ns)
     );
     finding.effect = case.consequence();
+    finding.grows = growth.bytes > direct / 2;
     if growing {
         let never_freed = counted(growth.blocks, "allocation");
         finding.effect +=

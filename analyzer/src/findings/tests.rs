@@ -331,3 +331,40 @@ fn a_short_window_shows_a_leak_that_began_before_it() {
     let found = detect(&Case::gather(&recording, &timeline)[0]);
     assert_eq!((found[0].kind, found[0].bytes), (Leak, 400 * 96 * MIB));
 }
+
+#[test]
+fn a_leak_in_training_is_blamed_when_evaluation_fails() {
+    let story = training(300, |job, line, step| match step {
+        ..240 => job.alloc(line, 256 * MIB).map(drop),
+        299 => job.step(4 * GIB),
+        _ => Some(()),
+    });
+    assert_eq!(kinds(story), [(Leak, High)]);
+}
+
+#[test]
+fn a_leak_is_blamed_for_an_oom_that_the_job_caught() {
+    let mut kept = Vec::new();
+    let story = training(40, |job, line, step| {
+        // The eighteenth does not fit.
+        match step {
+            ..18 => kept.extend(job.alloc(line, 4 * GIB)),
+            _ => job.free(kept.drain(..)),
+        }
+        Some(())
+    });
+    assert_eq!(kinds(story), [(Leak, Medium)]);
+}
+
+#[test]
+fn a_native_leak_comes_before_a_smaller_idle_cache() {
+    let story = |job: &mut Story| {
+        job.load_model(8 * GIB);
+        (0..1000).try_for_each(|_| {
+            job.step(512 * MIB)?;
+            let call = Event { op: Op::CudaMalloc, size: 256 * MIB, ..Event::default() };
+            job.call("libsolver.so", call).map(drop)
+        })
+    };
+    assert_eq!(kinds(story), [(OutsideAllocator, High), (CacheStarvesDriver, Medium)]);
+}

@@ -209,6 +209,9 @@ fn conclude(document: &mut Document, result: &WhatIf) {
         document.field("In the code", change.advice());
     }
     if best.conf != result.recorded_conf {
+        if result.sets_own_settings {
+            document.field("First", crate::findings::OWN_SETTINGS);
+        }
         document.command("Set", export(&best.conf));
     }
     if !best.side_effects.is_empty() {

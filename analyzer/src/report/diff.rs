@@ -63,12 +63,13 @@ pub(crate) fn diff(before: &Report, second: &Analysis) -> Result<Diff> {
     // Without its tensors, a run cannot show that a cause is gone, or how far it got.
     let sees_tensors = |side: &AllocatorReport| side.peak_allocated_bytes.is_some();
     let comparable = sees_tensors(old) == sees_tensors(new);
+    let cut_short = before.verdict.status == Status::Oom && new.allocations < old.allocations;
     let verdict = match (before.verdict.status == Status::Oom, after.verdict.status == Status::Oom)
     {
         (true, false) if !comparable => {
             "The second run had no OOM, but only one capture holds tensors, so it is unknown whether it got as far.".into()
         }
-        (true, false) if new.allocations < old.allocations => format!(
+        (true, false) if cut_short => format!(
             "The second run had no OOM, but it stopped sooner: {} allocations, where the first failed after {}.",
             count(new.allocations),
             count(old.allocations)
@@ -107,7 +108,11 @@ pub(crate) fn diff(before: &Report, second: &Analysis) -> Result<Diff> {
         verdict,
         before: side(before, old),
         after: side(after, new),
-        resolved: had.iter().copied().filter(|kind| comparable && !has.contains(kind)).collect(),
+        resolved: had
+            .iter()
+            .copied()
+            .filter(|kind| comparable && !cut_short && !has.contains(kind))
+            .collect(),
         remaining: had.iter().copied().filter(|kind| has.contains(kind)).collect(),
         new: has.iter().copied().filter(|kind| !had.contains(kind)).collect(),
         ledger,

@@ -4,8 +4,10 @@ use super::Analysis;
 use super::allocator::AllocatorReport;
 use super::explain::Reported;
 use crate::findings::{Case, Kind, Severity};
+use crate::input::recording::Recording;
+use crate::timeline::Timeline;
 use crate::units::{bytes, counted, duration, percent, ratio};
-use ingcap::Missing;
+use ingcap::{Missing, Source};
 use serde::Serialize;
 
 const ALL_CLEAR: &str = "All clear: no GPU memory trouble found.";
@@ -51,11 +53,16 @@ impl Verdict {
         let reason = first.map(|finding| format!("{}.", finding.title));
         let several = analysis.allocators().nth(1).is_some();
         match (subject, first) {
-            (Some((_, report)), _) if report.failed_request.is_some() => {
+            (Some((case, report)), _) if report.failed_request.is_some() => {
                 let place =
                     if several { format!(" in {}", report.who.label) } else { String::new() };
                 let headline = format!("Out of memory{place}: {}.", failure(report));
-                Self { status: Status::Oom, headline, reason: reason.unwrap_or_default() }
+                let mut reason =
+                    reason.unwrap_or("The capture holds too little to say why.".into());
+                if case.process.succeeded() {
+                    reason += " The process allocated no more, but it caught the error and exited with 0.";
+                }
+                Self { status: Status::Oom, headline, reason }
             }
             (_, Some(finding)) => {
                 let died_later =
@@ -89,11 +96,14 @@ impl Verdict {
 }
 
 fn why_empty(analysis: &Analysis) -> &'static str {
+    if analysis.parts.iter().any(|(recording, timeline)| is_window(recording, timeline)) {
+        return "No process held any in the window that --since chose. Earlier events were not examined.";
+    }
     let unprobed = analysis
         .timelines()
         .flat_map(|timeline| &timeline.processes)
         .flat_map(|process| &process.coverage)
-        .any(|coverage| coverage.missing == Missing::Calls);
+        .any(|coverage| matches!(coverage.missing, Missing::Calls | Missing::Start));
     match unprobed || !analysis.losses().is_empty() {
         true => {
             "Part of what happened was not recorded, so the job may have used some all the same."
@@ -102,6 +112,10 @@ fn why_empty(analysis: &Analysis) -> &'static str {
             "No process allocated any while it was recorded. The job may have ended before it reached CUDA."
         }
     }
+}
+
+fn is_window(recording: &Recording, timeline: &Timeline) -> bool {
+    timeline.start_ns > recording.time_ns().0
 }
 
 fn failure(report: &AllocatorReport) -> String {
@@ -135,8 +149,10 @@ fn all_clear(analysis: &Analysis, case: &Case, report: &AllocatorReport) -> Verd
         && case.allocator.has_tensors
         && !case.timeline.lacks_totals(case.allocator)
         && !report.ledger.rows.iter().any(|row| row.name == "unknown");
+    let windowed = is_window(case.recording, case.timeline);
     let headline = match (stateless, whole) {
         (true, _) => "The snapshot shows one moment, and cannot tell whether a request failed.",
+        _ if windowed => "No GPU memory trouble found in this window.",
         (false, true) => ALL_CLEAR,
         (false, false) => CLEAR_IN_PART,
     };
@@ -158,12 +174,17 @@ fn all_clear(analysis: &Analysis, case: &Case, report: &AllocatorReport) -> Verd
             format!("CUDA allocations peaked at {peak}{of_total}.")
         }
     };
-    if case.timeline.start_ns > case.recording.time_ns().0 {
+    if windowed {
         let window = duration(case.timeline.end_ns - case.timeline.start_ns);
         reason += &format!(" Only the last {window} of the capture was examined.");
     }
     if case.process.failed() {
-        reason += " The process did end with an error or a signal, for a reason that the capture does not show.";
+        let seen = if windowed { "window" } else { "capture" };
+        reason += &format!(
+            " The process did end with an error or a signal, for a reason that the {seen} does not show."
+        );
+    } else if case.process.exit.is_none() && case.timeline.source() == Source::Recorder {
+        reason += " The capture ends before the process did.";
     }
     Verdict { status: Status::Healthy, headline: headline.into(), reason }
 }

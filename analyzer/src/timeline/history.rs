@@ -258,13 +258,15 @@ impl Allocator {
     }
 
     /// Settles what only the whole history can tell. `failed` is whether the process exited badly.
-    pub(super) fn finish(&mut self, failed: bool) {
+    /// If it exited well, `worked_until` is its last allocation on any device.
+    pub(super) fn finish(&mut self, failed: bool, worked_until: Option<Position>) {
         /// An error handler may allocate this little before the job dies anyway.
         const LAST_GASP: u64 = 16;
         let grace = if failed { LAST_GASP } else { 0 };
         let [tensors, direct, own] = self.progress();
         for failure in &mut self.ooms.kept {
-            failure.survived = tensors - failure.progress[0] > grace;
+            failure.survived =
+                tensors - failure.progress[0] > grace || worked_until > Some(failure.mark.at);
         }
         for failure in self.refusals.kept.iter_mut().chain(&mut self.own_refusals.kept) {
             let [tensors_then, direct_then, own_then] = failure.progress;

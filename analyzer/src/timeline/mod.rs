@@ -186,9 +186,14 @@ impl Timeline {
 
     fn finish(&mut self, filter: &Filter) {
         let (processes, start_ns) = (&self.processes, self.start_ns);
+        let mut worked_until = vec![None; processes.len()];
+        for allocator in self.allocators.iter().filter(|a| processes[a.process].succeeded()) {
+            let until = &mut worked_until[allocator.process];
+            *until = allocator.last_allocation.map(|mark| mark.at).max(*until);
+        }
         self.allocators.retain_mut(|allocator| {
             let process = &processes[allocator.process];
-            allocator.finish(process.failed());
+            allocator.finish(process.failed(), worked_until[allocator.process]);
             let used = allocator.has_tensors
                 || allocator.last_allocation.is_some()
                 || allocator.failures().next().is_some();
@@ -246,6 +251,10 @@ impl Process {
         self.exit.is_some_and(|(_, exit)| {
             exit.code.is_some_and(|code| code != 0) || exit.signal.is_some()
         })
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.exit.is_some() && !self.failed()
     }
 
     /// Whether PyTorch left pooling to the driver, whose idle memory no call shows.

@@ -27,7 +27,7 @@ pub(crate) struct Sample {
     pub min_allocated: u64,
     pub min_pinned: u64,
     pub max_reserved: u64,
-    /// Tensors and allocating calls.
+    /// Tensors, and the allocating calls that were not for a recorded tensor.
     pub allocations: u64,
     /// The most held through CUDA calls that PyTorch's allocator did not make.
     pub direct: u64,

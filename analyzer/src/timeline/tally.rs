@@ -159,7 +159,7 @@ impl Tally {
                 self.history.has_tensors = true;
                 self.history.ooms.push(failure);
             }
-            Op::Totals => self.history.has_tensors = true,
+            Op::Totals => self.totals(mark, bucket),
             Op::CuMemGetInfo | Op::CudaMemGetInfo if event.result == 0 => {
                 self.learn_total(event);
                 self.read_free(event.address, mark, bucket);
@@ -168,6 +168,18 @@ impl Tally {
                 self.call(event, own, mark, bucket)
             }
             _ => {}
+        }
+    }
+
+    /// PyTorch states its totals just after an OOM, which may be the first that is known of them.
+    fn totals(&mut self, mark: &Mark, bucket: u64) {
+        let history = &mut self.history;
+        history.has_tensors = true;
+        if let Some(oom) = history.ooms.kept.last_mut().filter(|oom| oom.mark.at == history.end.at)
+        {
+            oom.mark.counters = mark.counters;
+            let free = oom.event.address;
+            self.read_free(free, mark, bucket);
         }
     }
 
@@ -191,7 +203,10 @@ impl Tally {
                     &mut self.history.direct_allocations
                 }) += 1;
                 self.history.last_allocation = Some(*mark);
-                self.sample(bucket, mark).allocations += 1;
+                // A segment is no progress beyond the tensor that it is for.
+                if !(own && self.history.has_tensors) {
+                    self.sample(bucket, mark).allocations += 1;
+                }
                 if own && !self.history.has_tensors {
                     self.settle(Some(event));
                 }

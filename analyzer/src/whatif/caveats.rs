@@ -75,7 +75,8 @@ pub(super) fn list(
         "The recording does not name the private pool of every request, so some may be replayed in the wrong one.",
     );
     add(
-        subject.process.settings.windows(2).any(|pair| pair[0].1 != pair[1].1),
+        subject.sets_own_settings()
+            || subject.process.settings.windows(2).any(|pair| pair[0].1 != pair[1].1),
         "The job changes allocator settings as it runs, which overrides the environment. Other settings are replayed as if it did not.",
     );
     if let Some(torch) =

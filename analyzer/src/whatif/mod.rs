@@ -62,6 +62,8 @@ pub(crate) struct WhatIf {
     /// Why nothing could be replayed, as a sentence. Everything below is then empty.
     pub unavailable: Option<String>,
     pub recorded_conf: String,
+    /// The job applies settings as it runs, which would override those of a fix.
+    pub sets_own_settings: bool,
     /// Whether the recording ends at a request that the job did not get past.
     pub died: bool,
     /// The most that the allocator could hold at the end, where that is known.
@@ -157,6 +159,7 @@ fn search_as(subject: &Subject, options: &Options) -> Result<WhatIf> {
         device: subject.allocator.device,
         unavailable: subject.unavailable().map(str::to_owned),
         recorded_conf: subject.conf.clone(),
+        sets_own_settings: subject.sets_own_settings(),
         died: subject.fatal.is_some(),
         ..WhatIf::default()
     };
@@ -184,7 +187,7 @@ fn search_as(subject: &Subject, options: &Options) -> Result<WhatIf> {
     let judge = Judge::new(subject, result.fidelity, guided, &replays[1]);
     result.limit = options
         .capacity
-        .map_or(judge.recorded_limit(), |_| others.clone().next().and_then(Replay::limit));
+        .map_or(judge.recorded_limit(), |_| others.clone().next().and_then(Replay::whole_limit));
     let (trials, mut runs): (Vec<_>, Vec<_>) = (trials.iter())
         .filter_map(|trial| {
             let run =

@@ -146,6 +146,11 @@ impl<'a> Replay<'a> {
         (known && !guessed).then(|| self.allocator.limit().min(self.capacity))
     }
 
+    /// As [`Replay::limit`], with the blocks from before the recording that are not replayed.
+    pub fn whole_limit(&self) -> Option<u64> {
+        self.limit().map(|limit| if limit == self.usable() { self.capacity } else { limit })
+    }
+
     pub fn driver_calls(&self) -> u64 {
         let stats = self.allocator.stats();
         stats.device_allocs + stats.device_frees - self.inherited_calls

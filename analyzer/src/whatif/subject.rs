@@ -8,7 +8,7 @@ use crate::input::recording::Recording;
 use crate::simulator::{AdoptedBlock, AdoptedSegment, Key};
 use crate::timeline::{Allocator, BlockView, Failure, Moment, Process, State, Timeline};
 use crate::units::{GIB, MIB};
-use ingcap::Op;
+use ingcap::{Op, Source};
 
 /// A driver may refuse a request although it reports this much more as free.
 pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
@@ -125,6 +125,15 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// Whether the job applied settings that did not come from its environment.
+    pub fn sets_own_settings(&self) -> bool {
+        let inherited = |text: &str| {
+            text.is_empty() || self.process.info.environment.iter().any(|(_, value)| value == text)
+        };
+        self.timeline.source() == Source::Recorder
+            && !self.process.settings.iter().all(|(_, text)| inherited(text))
+    }
+
     pub fn began_late(&self) -> bool {
         self.allocator.start.counters.reserved > 0
     }
@@ -142,7 +151,7 @@ impl<'a> Subject<'a> {
 
     /// Whether the job is known to have run to its end.
     pub fn finished(&self) -> bool {
-        self.fatal.is_none() && self.process.exit.is_some() && !self.process.failed()
+        self.fatal.is_none() && self.process.succeeded()
     }
 
     /// What the allocator evidently could hold.

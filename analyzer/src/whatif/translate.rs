@@ -180,8 +180,7 @@ impl<'a> Translator<'a> {
             }
             Op::Totals if self.subject.partial => {
                 self.settle();
-                self.unseen = event.address.saturating_sub(self.live);
-                self.steps.push(Step::Unseen(self.unseen));
+                self.learn_totals(event.address, event.size);
             }
             _ if fatal => {
                 self.settle();
@@ -195,6 +194,11 @@ impl<'a> Translator<'a> {
             }
             _ => {}
         }
+    }
+
+    fn learn_totals(&mut self, allocated: u64, reserved: u64) {
+        (self.unseen, self.reserved) = (allocated.saturating_sub(self.live), reserved);
+        self.steps.push(Step::Unseen(self.unseen));
     }
 
     fn empty_cache(&mut self) {
@@ -295,6 +299,11 @@ impl<'a> Translator<'a> {
             self.settle();
             0
         };
+        if let Some(fatal) = self.subject.fatal.filter(|_| answer == Answer::Fatal)
+            && fatal.mark.counters.partial
+        {
+            self.learn_totals(fatal.mark.counters.allocated, fatal.mark.counters.reserved);
+        }
         self.catch_up(event, count);
 
         // A block that is still held at this address lost its free.

@@ -41,7 +41,7 @@ impl<'a> Judge<'a> {
     }
 
     pub fn recorded_limit(&self) -> Option<u64> {
-        self.control.limit().and(self.guided.limit())
+        self.control.limit().and(self.guided.whole_limit())
     }
 
     pub fn matches_poorly(&self) -> bool {

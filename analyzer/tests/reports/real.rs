@@ -89,6 +89,13 @@ fn a_capture_without_tensors_shows_no_cause_resolved() {
 }
 
 #[test]
+fn a_run_that_stopped_sooner_resolves_nothing() {
+    let diff = json(&["diff", "h100/leak.ingcap", "h100/healthy.ingcap"]);
+    assert!(diff["verdict"].as_str().unwrap().contains("stopped sooner"));
+    assert!(items(&diff["resolved"]).is_empty());
+}
+
+#[test]
 fn an_all_clear_says_when_it_covers_only_a_window() {
     let is_partial = |since| {
         let report = json(&["explain", "h100/generation.ingcap", "--since", since]);

@@ -79,6 +79,45 @@ def on_request() -> None:
         tell(counters())
 
 
+def pin_segments() -> None:
+    """Leaves 16 segments of 4 GiB, each with 1 GiB in use."""
+    for segment in [alloc(4 * GIB) for _ in range(16)]:
+        free(segment)
+    pairs = [(alloc(GIB), alloc(3 * GIB)) for _ in range(16)]
+    for _, large in pairs:
+        free(large)
+
+
+def idle_then_oom() -> None:
+    pin_segments()
+    tell(os.getpid())
+    wait()
+    alloc(17 * GIB)
+
+
+def own_settings() -> None:
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "garbage_collection_threshold:0.9"
+    lib.torch_set_settings(b"expandable_segments:False")
+    pin_segments()
+    alloc(17 * GIB)
+
+
+def oversized_step() -> None:
+    for count in [30] * 100 + [400]:
+        step = [alloc(256 * MIB) for _ in range(count)]
+        time.sleep(0.004)
+        for address in step:
+            free(address)
+
+
+def falls_back() -> None:
+    lib.cudaSetDevice(1)
+    with contextlib.suppress(MemoryError):
+        alloc(100 * GIB)
+    lib.cudaSetDevice(0)
+    alloc(GIB)
+
+
 def tight_loop() -> None:
     for index in range(100_000):
         free(alloc(256 << index % 8))

@@ -9,3 +9,4 @@ mod harness;
 mod job;
 mod modes;
 mod stacks;
+mod verdicts;
