@@ -6,6 +6,7 @@
 mod calls;
 mod counters;
 mod follow;
+mod frees;
 mod heap;
 mod history;
 mod host;

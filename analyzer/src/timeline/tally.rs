@@ -1,6 +1,7 @@
 //! Turns one device's events within one span into its history.
 
-use super::history::{Allocator, Batches, Failure, Life, Mark, Releases};
+use super::frees::Frees;
+use super::history::{Allocator, Failure, Mark, Releases};
 use super::layout::{Change, MAX_SIZE};
 use super::series::{Position, Sample};
 use super::world::DeviceState;
@@ -9,18 +10,11 @@ use std::sync::Arc;
 
 /// A reading of NVML this close to a call that moves memory may or may not include it.
 const RACE_NS: u64 = 2_000_000;
-/// Fewer frees than this from one site at once are ordinary turnover.
-const MIN_BATCH: u64 = 4;
 
 pub(super) struct Tally {
     pub history: Allocator,
     release: Option<Release>,
-    batch: Option<(StackId, bool, Batches)>,
-    /// Sites that the collector has freed tensors of, since the last allocation.
-    collected: Vec<(StackId, Batches)>,
-    /// The lives of old tensors freed since the last allocation. If none follows, the job was only
-    /// winding down.
-    ended: Vec<(StackId, Life)>,
+    frees: Frees,
     /// The thread that is inside `empty_cache()`, and its stack.
     emptying: Option<(u32, StackId)>,
     moved_ns: u64,
@@ -59,9 +53,7 @@ impl Tally {
         Self {
             history,
             release: None,
-            batch: None,
-            collected: Vec::new(),
-            ended: Vec::new(),
+            frees: Frees::default(),
             emptying: None,
             moved_ns: at.time_ns,
             unconfirmed: None,
@@ -88,9 +80,7 @@ impl Tally {
             Op::Alloc => {
                 self.settle(Some(event));
                 let history = &mut self.history;
-                while let Some((stack, life)) = self.ended.pop() {
-                    history.sites.entry(stack).or_default().note_life(life);
-                }
+                self.frees.confirm_lives(&mut history.sites);
                 let site = history.sites.entry(event.stack).or_default();
                 if site.calls == 0 {
                     site.first_ns = event.time_ns;
@@ -111,11 +101,7 @@ impl Tally {
             }
             Op::FreeRequested | Op::FreeCompleted => {
                 if let Change::Freed(tensor, size) = change {
-                    self.freed(tensor.stack, size, event.flags.has(Flags::IN_GC));
-                    if tensor.time_ns < sample_began_ns {
-                        let life = Life { born_ns: tensor.time_ns, freed_ns: event.time_ns };
-                        self.ended.push((tensor.stack, life));
-                    }
+                    self.frees.add(&mut self.history.sites, event, tensor, size, sample_began_ns);
                 }
                 // Every free is pending for an instant. It only counts if the next event finds it so.
                 let before = &self.history.end;
@@ -315,41 +301,11 @@ impl Tally {
         })
     }
 
-    #[inline]
-    fn freed(&mut self, stack: StackId, size: u64, in_gc: bool) {
-        if self.batch.is_some_and(|(site, gc, _)| (site, gc) != (stack, in_gc)) {
-            self.end_batch();
-        }
-        let (.., batch) =
-            self.batch.get_or_insert((stack, in_gc, Batches { count: 1, ..Batches::default() }));
-        batch.blocks += 1;
-        batch.bytes += size;
-    }
-
-    #[inline]
-    fn end_batch(&mut self) {
-        match self.batch.take() {
-            Some((stack, true, batch)) => self.collected.push((stack, batch)),
-            Some((stack, false, batch)) if batch.blocks >= MIN_BATCH => {
-                self.history
-                    .sites
-                    .entry(stack)
-                    .or_default()
-                    .dropped
-                    .add(Batches { max_bytes: batch.bytes, ..batch });
-            }
-            _ => {}
-        }
-    }
-
     /// Closes the runs of frees and releases that `request` ends.
     #[inline]
     fn settle(&mut self, request: Option<&Event>) {
         self.emptying = None;
-        self.end_batch();
-        if !self.collected.is_empty() {
-            self.end_collection();
-        }
+        self.frees.settle(&mut self.history.sites);
         let Some(release) = self.release.take() else { return };
         // The allocator releases from inside the request, so both have the same stack. That says
         // nothing in a capture without stacks.
@@ -364,19 +320,6 @@ impl Tally {
             let releases = Releases { count: 1, bytes, first_ns, last_ns, by_empty_cache };
             self.history.releases.entry(release.stack).or_default().add(&releases);
         }
-    }
-
-    /// One collection frees the tensors of several sites in no order.
-    #[cold]
-    fn end_collection(&mut self) {
-        self.collected.sort_unstable_by_key(|(stack, _)| *stack);
-        for run in self.collected.chunk_by(|a, b| a.0 == b.0) {
-            let mut all = Batches::default();
-            run.iter().for_each(|(_, batch)| all.add(*batch));
-            let site = self.history.sites.entry(run[0].0).or_default();
-            site.collected.add(Batches { count: 1, max_bytes: all.bytes, ..all });
-        }
-        self.collected.clear();
     }
 }
 
