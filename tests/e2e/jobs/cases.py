@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from fake import GIB, MIB, alloc, counters, free, lib, tell, wait
 
@@ -98,8 +99,7 @@ def idle_then_oom() -> None:
 def own_settings() -> None:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "garbage_collection_threshold:0.9"
     lib.torch_set_settings(b"expandable_segments:False")
-    pin_segments()
-    alloc(17 * GIB)
+    idle_then_oom()
 
 
 def oversized_step() -> None:
@@ -162,6 +162,8 @@ def crowded() -> None:
     driver = ctypes.CDLL("./libcuda.so.1")
     code = "open('/proc/self/comm', 'w').write('pt_data_worker')\nwhile True: pass"
     with subprocess.Popen([sys.executable, "-c", code]) as worker:
+        while Path(f"/proc/{worker.pid}/comm").read_text() != "pt_data_worker\n":
+            time.sleep(0.01)
         tell([os.getpid(), worker.pid])
         for _ in range(5):
             driver.cuCtxSynchronize_v2(200_000)

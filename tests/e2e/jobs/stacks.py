@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from fake import lib, tell
+from fake import lib, tell, wait
 
 sizes = iter(range(1000, 100_000))
 code_addresses = set()
@@ -107,3 +107,5 @@ backward()
 # With no thread in backward(), nobody is blamed.
 size = next(sizes)
 tell([size, [], engine.run(lib.torch_alloc, size, None)])
+# The longest paths are read from this process after the event.
+wait()

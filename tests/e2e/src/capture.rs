@@ -31,6 +31,16 @@ impl Capture {
         let found = ingcap::scan(&bytes);
         assert_eq!(found.damage, []);
         assert_eq!(found.chunks[0].header.kind, ChunkKind::Checkpoint);
+        Self::decode(&bytes)
+    }
+
+    /// The whole chunks of a file that may be in mid-write.
+    pub fn so_far(path: &Path) -> Self {
+        Self::decode(&std::fs::read(path).unwrap())
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        let found = ingcap::scan(bytes);
         let (mut capture, mut decoder) = (Self::default(), Decoder::default());
         for (index, at) in found.chunks.iter().enumerate() {
             let chunk = decoder.decode(&at.header, &bytes[at.body.clone()]).unwrap();

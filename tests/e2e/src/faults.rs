@@ -1,7 +1,9 @@
 //! When recording goes wrong, the job must not.
 
 use crate::calls::build_program;
-use crate::harness::{Lab, PYTHON, Running, eventually, output_of, script, signal};
+use crate::harness::{
+    Lab, PYTHON, Running, eventually, output_of, script, signal, wait_for_allocations,
+};
 use crate::modes::attach_to;
 use ingcap::{Missing, Op};
 use std::os::unix::fs::FileExt;
@@ -12,7 +14,7 @@ fn killing_the_recorder_leaves_the_job_and_what_was_written() {
     let lab = Lab::new();
     let mut recorder = Running::start(&mut lab.recording(&[], "on_request"));
     recorder.told_pid();
-    eventually("the first events were written", || lab.capture().of(Op::Alloc).len() == 200);
+    lab.wait_for_allocations(200);
     signal("KILL", recorder.child.id());
     recorder.request("5000");
     assert!(recorder.told()["allocated"].is_u64());
@@ -51,7 +53,7 @@ fn a_full_disk_stops_the_recording_and_not_the_job() {
     let mut recorder =
         Running::start(lab.command("unshare").args(["--mount", "sh", "-ec", &inside]));
     let inner = format!("/proc/{}/cwd/small/run.ingcap", recorder.told_pid());
-    eventually("the first events were written", || std::fs::metadata(&inner).unwrap().len() > 2000);
+    wait_for_allocations(inner.as_ref(), 200);
     recorder.request("10000");
     recorder.told();
     recorder.says("stopped: No space left on device");

@@ -1,6 +1,7 @@
 //! Starts the recorder and the jobs.
 
 use crate::capture::Capture;
+use ingcap::Op;
 use serde_json::Value;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -45,6 +46,13 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(began.elapsed() < Duration::from_secs(60), "never saw that {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Waits until a capture that is being written holds that many.
+pub fn wait_for_allocations(capture: &Path, count: usize) {
+    eventually("the allocations were written", || {
+        Capture::so_far(capture).of(Op::Alloc).len() >= count
+    });
 }
 
 /// A test's folder, and the allocator that its jobs load.
@@ -105,6 +113,10 @@ impl Lab {
 
     pub fn capture(&self) -> Capture {
         Capture::read(&self.path("run.ingcap"))
+    }
+
+    pub fn wait_for_allocations(&self, count: usize) {
+        wait_for_allocations(&self.path("run.ingcap"), count);
     }
 
     /// Builds one of `native/*.c`.

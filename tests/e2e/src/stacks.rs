@@ -1,6 +1,6 @@
 //! Python stacks, against what each interpreter says of itself.
 
-use crate::harness::{HERE, Lab, PYTHON, output_of, script};
+use crate::harness::{HERE, Lab, PYTHON, Running, output_of, script};
 use ingcap::{Flags, Missing, Op};
 use std::path::PathBuf;
 
@@ -17,9 +17,13 @@ fn python(version: &str) -> String {
 
 fn assert_stacks_are_pythons_own(lab: &Lab, python: &str) {
     lab.compile("engine.c", "libengine.so", &["-shared", "-fPIC", "-pthread"]);
-    let (capture, told) = lab.run(lab.recorder(&[]).args(["--", python, &script("stacks")]));
+    let mut recorder = Running::start(lab.recorder(&[]).args(["--", python, &script("stacks")]));
+    let told = Vec::from_iter((0..146).map(|_| recorder.told()));
+    lab.wait_for_allocations(told.len());
+    recorder.succeeds();
+    let capture = lab.capture();
     let allocations = capture.of(Op::Alloc);
-    assert_eq!((allocations.len(), told.len()), (146, 146));
+    assert_eq!(allocations.len(), told.len());
     for (event, told) in allocations.iter().zip(&told) {
         assert_eq!(
             (&event.size.into(), &capture.frames(event).into()),

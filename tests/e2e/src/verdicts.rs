@@ -35,7 +35,13 @@ fn an_oom_as_the_first_event_has_pytorchs_totals_and_promises_nothing() {
 #[test]
 #[ignore = "needs root and PyTorch's wheel"]
 fn a_fix_names_the_jobs_own_settings_that_would_override_it() {
-    let report = explained("own_settings");
+    let lab = Lab::new();
+    let mut recorder = Running::start(&mut lab.recording(&[], "own_settings"));
+    recorder.told_pid();
+    // The recorder reads the environment when it drains the first event.
+    lab.wait_for_allocations(1);
+    recorder.finish();
+    let report = lab.explain("run.ingcap");
     let fix = &report["findings"][0]["fixes"][0];
     assert!(fix["text"].as_str().unwrap().contains("_set_allocator_settings"), "{fix}");
     assert!(report["caveats"].to_string().contains("environment variable itself"));
