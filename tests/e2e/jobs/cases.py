@@ -159,6 +159,9 @@ def async_backend() -> None:
 def crowded() -> None:
     """Spins in a CUDA call on one CPU, beside a busy child."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    # Keeps the rest of the machine off that CPU, where it would be the rival instead.
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_RR, os.sched_param(1))
     driver = ctypes.CDLL("./libcuda.so.1")
     code = "open('/proc/self/comm', 'w').write('pt_data_worker')\nwhile True: pass"
     with subprocess.Popen([sys.executable, "-c", code]) as worker:

@@ -90,7 +90,8 @@ fn names_the_worker_that_took_the_cpu() {
     let waits = notes!(capture, CpuWait);
     let mut rivals = waits.iter().flat_map(|wait| &wait.rivals);
     assert!(
-        rivals.any(|it| (it.pid, it.parent, it.name.as_str()) == (worker, pid, "pt_data_worker"))
+        rivals.any(|it| (it.pid, it.parent, it.name.as_str()) == (worker, pid, "pt_data_worker")),
+        "{waits:?}"
     );
     // It shared one CPU with the worker for a second.
     let waited: u64 = waits.iter().map(|wait| wait.in_calls_ns).sum();
