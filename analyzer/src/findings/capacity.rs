@@ -30,6 +30,7 @@ pub(super) fn detect(case: &Case, others: &[Finding]) -> Option<Finding> {
 
 fn shortage(case: &Case, crisis: &Crisis, severity: Severity) -> Finding {
     let (size, ledger) = (crisis.request.size, &crisis.ledger);
+    let request = Culprit::new(case.timeline, "asked for", Share::from(crisis.request));
     let room = ledger.free.map(|free| free + ledger.reserved() + own_direct(case, ledger.direct));
     if let Some(all) = ledger.total.or(room).filter(|&all| size > all) {
         let whole = if ledger.total.is_some() {
@@ -39,8 +40,7 @@ fn shortage(case: &Case, crisis: &Crisis, severity: Severity) -> Finding {
         };
         let title = format!("One request was larger than {whole} ({})", bytes(all));
         let mut finding = Finding::new(Kind::Capacity, severity, size, title);
-        finding.culprits =
-            vec![Culprit::new(case.timeline, "asked for", Share::from(crisis.request))];
+        finding.culprits = vec![request];
         let line = first_location(&finding.culprits);
         finding.root = format!("{line} asked for {} in one piece.", bytes(size));
         finding.effect = case.consequence();
@@ -56,8 +56,7 @@ fn shortage(case: &Case, crisis: &Crisis, severity: Severity) -> Finding {
             bytes(ledger.reserved())
         );
         let mut finding = Finding::new(Kind::Capacity, severity, ledger.reserved(), title);
-        finding.culprits =
-            vec![Culprit::new(case.timeline, "asked for", Share::from(crisis.request))];
+        finding.culprits = vec![request];
         finding.root = "Tensors were not recorded, so the capture cannot tell how much of that was in use: it may also be fragmentation or a leak.".into();
         finding.effect = case.consequence();
         finding.fixes.push(Fix::advice(match case.process.uses_driver_pool() {
@@ -76,7 +75,6 @@ fn shortage(case: &Case, crisis: &Crisis, severity: Severity) -> Finding {
     finding.root =
         format!("The memory was in use, most of all by {}.", first_location(&finding.culprits));
     if size > in_use {
-        let request = Culprit::new(case.timeline, "asked for", Share::from(crisis.request));
         let line = request.location();
         finding.root = format!(
             "{line} asked for {} in one piece, more than all that was in use.",

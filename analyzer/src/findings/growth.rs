@@ -125,6 +125,11 @@ impl Growth {
         growth
     }
 
+    /// Whether the pile is as it stood at an OOM, fatal or caught, and so grows no further.
+    pub fn met_an_oom(&self, case: &Case) -> bool {
+        self.ended || case.fatal().is_some()
+    }
+
     /// The time until the growth uses up what the job's recent peaks left free.
     pub fn time_left_ns(&self, case: &Case) -> Option<u64> {
         let series = &case.allocator.series;
@@ -145,7 +150,7 @@ impl Growth {
             fast if fast >= units::MIB as f64 => format!("{} a second", bytes(fast as u64)),
             slow => format!("{} an hour", bytes((slow * 3600.0) as u64)),
         };
-        match (self.ended || case.fatal().is_some(), self.time_left_ns(case)) {
+        match (self.met_an_oom(case), self.time_left_ns(case)) {
             (true, _) => format!("It grew by {rate}."),
             (false, Some(left)) => format!(
                 "It grows by {rate}, which would fill the GPU in about {}.",

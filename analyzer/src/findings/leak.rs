@@ -45,7 +45,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         case.consequence()
     );
     finding.grows = true;
-    if case.fatal().is_none() && !growth.ended {
+    if !growth.met_an_oom(case) {
         let dropped = case.latest.counters.allocated.saturating_sub(case.focus.counters.allocated);
         finding.effect += match dropped >= growth.bytes {
             true => {
@@ -65,7 +65,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
 
 /// A small leak matters only where the capture is long enough to trust its rate.
 pub(super) fn severity(case: &Case, growth: &Growth, in_use: u64) -> Option<Severity> {
-    if case.fatal().is_some() || growth.ended {
+    if growth.met_an_oom(case) {
         return case
             .blame(growth.bytes)
             .max(case.is_material(growth.bytes).then_some(Severity::Medium));

@@ -34,9 +34,9 @@ impl Capture {
         Self::decode(&bytes)
     }
 
-    /// The whole chunks of a file that may be in mid-write.
+    /// The whole chunks of a file that may be in mid-write, or not there yet.
     pub fn so_far(path: &Path) -> Self {
-        Self::decode(&std::fs::read(path).unwrap())
+        Self::decode(&std::fs::read(path).unwrap_or_default())
     }
 
     fn decode(bytes: &[u8]) -> Self {

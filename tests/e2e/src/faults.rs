@@ -1,6 +1,7 @@
 //! When recording goes wrong, the job must not.
 
 use crate::calls::build_program;
+use crate::capture::Capture;
 use crate::harness::{
     Lab, PYTHON, Running, eventually, output_of, script, signal, wait_for_allocations,
 };
@@ -15,6 +16,7 @@ fn killing_the_recorder_leaves_the_job_and_what_was_written() {
     let mut recorder = Running::start(&mut lab.recording(&[], "on_request"));
     recorder.told_pid();
     lab.wait_for_allocations(200);
+    assert_eq!(Capture::so_far(&lab.path("run.ingcap")).of(Op::Alloc).len(), 200);
     signal("KILL", recorder.child.id());
     recorder.request("5000");
     assert!(recorder.told()["allocated"].is_u64());
@@ -138,9 +140,8 @@ fn a_capture_says_when_its_job_was_not_paused() {
     let job = "import ctypes, sys; ctypes.CDLL('./libcuda.so.1'); sys.stdin.read()";
     let mut recorder =
         Running::start(lab.recorder(&["--no-pause"]).args(["--", PYTHON, "-c", job]));
-    let is_written = || std::fs::metadata(lab.path("run.ingcap")).is_ok_and(|file| file.len() > 0);
-    eventually("the capture said so", || {
-        is_written() && lab.capture().gaps(Missing::Other).contains("ran on while probes")
-    });
+    let says_so = |capture: Capture| capture.gaps(Missing::Other).contains("ran on while probes");
+    eventually("the capture said so", || says_so(Capture::so_far(&lab.path("run.ingcap"))));
     recorder.succeeds();
+    assert!(says_so(lab.capture()));
 }
