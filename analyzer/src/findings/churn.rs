@@ -86,7 +86,7 @@ fn direct_calls(case: &Case) -> Option<Finding> {
         return None;
     }
     let title = format!(
-        "{} CUDA allocations were made and freed with no pool to reuse them",
+        "{} CUDA allocations went to the driver, with no pool to reuse memory",
         count(allocations)
     );
     let mut finding = Finding::new(

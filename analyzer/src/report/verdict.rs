@@ -60,7 +60,7 @@ impl Verdict {
                 let mut reason =
                     reason.unwrap_or("The capture holds too little to say why.".into());
                 if case.process.succeeded() {
-                    reason += " The process allocated no more, but it caught the error and exited with 0.";
+                    reason += " The process allocated no more, and exited with 0.";
                 }
                 Self { status: Status::Oom, headline, reason }
             }

@@ -254,8 +254,9 @@ impl Process {
         })
     }
 
+    /// Whether it was seen to exit with 0. An exit's status may be unknown.
     pub fn succeeded(&self) -> bool {
-        self.exit.is_some() && !self.failed()
+        self.exit.is_some_and(|(_, exit)| exit.code == Some(0))
     }
 
     /// Whether PyTorch left pooling to the driver, whose idle memory no call shows.
