@@ -101,7 +101,7 @@ fn to_torch(analysis: &Analysis) -> Result<Vec<u8>> {
         let (pid, name) = (main.pid, &recording.name);
         warn(&format!("a snapshot holds one process. This is pid {pid} of {name}; see --pid."));
     }
-    if main.focus().counters.partial {
+    if main.fatal_or_end().counters.partial {
         warn(
             "the snapshot lacks the segments that were made before recording began, and the tensors in them.",
         );

@@ -2,7 +2,7 @@
 
 use super::pickler::{Memo, Pickler};
 use crate::input::recording::{Piece, Recording};
-use crate::timeline::{Allocator, BlockView, Position, SegmentView, State, Timeline};
+use crate::timeline::{BlockView, History, Position, SegmentView, State, Timeline};
 use ingcap::{Decoder, Event, Flags, Frame, Missing, Op, StackId};
 use rustc_hash::FxHashMap;
 use std::ops::ControlFlow;
@@ -17,8 +17,8 @@ pub(crate) struct Snapshot {
 }
 
 /// Covers every device of the process that `main` belongs to, at `main`'s focus.
-pub(crate) fn snapshot(recording: &Recording, timeline: &Timeline, main: &Allocator) -> Snapshot {
-    let at = main.focus().at;
+pub(crate) fn snapshot(recording: &Recording, timeline: &Timeline, main: &History) -> Snapshot {
+    let at = main.fatal_or_end().at;
     let of_process = timeline.allocators.iter().filter(|other| other.process == main.process);
     let wanted: Vec<_> = of_process.map(|allocator| (allocator, at)).collect();
     let (trace, clipped) = trace(recording, timeline, main, at);
@@ -57,7 +57,7 @@ pub(crate) fn snapshot(recording: &Recording, timeline: &Timeline, main: &Alloca
 fn trace(
     recording: &Recording,
     timeline: &Timeline,
-    main: &Allocator,
+    main: &History,
     at: Position,
 ) -> (Vec<Event>, bool) {
     let from_ns = timeline.start_ns.max(timeline.processes[main.process].first_ns);

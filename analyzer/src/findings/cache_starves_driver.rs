@@ -29,7 +29,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     finding.culprits = vec![Culprit::new(case.timeline, "refused", Share::from(call))];
     if fatal {
         let idle =
-            case.crux.segments.iter().map(|view| {
+            case.at_fatal_or_peak.segments.iter().map(|view| {
                 Share::one(view.segment.stack, view.holes().map(|hole| hole.size).sum())
             });
         finding.related =

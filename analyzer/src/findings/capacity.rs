@@ -109,7 +109,7 @@ fn holders(case: &Case, moment: &Moment) -> Vec<Culprit> {
 
 fn near_miss(case: &Case, explained: bool) -> Option<Finding> {
     let allocator = case.allocator;
-    let peak = allocator.crux();
+    let peak = allocator.fatal_or_peak();
     let ledger = allocator.ledger(peak);
     let in_use = peak.counters.active() + own_direct(case, peak.direct);
     let room = ledger.free.map(|free| free + ledger.reserved() + own_direct(case, peak.direct));
@@ -145,7 +145,7 @@ fn near_miss(case: &Case, explained: bool) -> Option<Finding> {
         return None;
     };
     let mut finding = Finding::new(Kind::Capacity, severity, 0, title);
-    finding.culprits = holders(case, &case.crux);
+    finding.culprits = holders(case, &case.at_fatal_or_peak);
     finding.root = format!(
         "At the peak {} was in use, most of all by {}.",
         bytes(in_use),
@@ -175,6 +175,6 @@ fn peaks_rise(case: &Case) -> bool {
     }
     // A job that only loads and stops also rises throughout, but it never comes down in between.
     let cycles = case.allocator.sites.values().map(|site| site.calls).sum::<u64>()
-        > 2 * case.crux.live().count() as u64;
+        > 2 * case.at_fatal_or_peak.live().count() as u64;
     cycles && peaks.windows(2).all(|pair| pair[1] > pair[0] + pair[0] / 100)
 }

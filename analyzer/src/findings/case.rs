@@ -4,21 +4,21 @@ use super::Severity;
 use crate::allocator::rules;
 use crate::allocator::settings::Settings;
 use crate::input::recording::Recording;
-use crate::timeline::{Allocator, Failure, Ledger, Moment, Process, Timeline, sites};
+use crate::timeline::{Failure, History, Ledger, Moment, Process, Timeline, sites};
 use crate::units::{self, GIB, bytes};
 use ingcap::{Event, Missing, Op};
 
 pub(crate) struct Case<'a> {
     pub recording: &'a Recording,
     pub timeline: &'a Timeline,
-    pub allocator: &'a Allocator,
+    pub allocator: &'a History,
     pub process: &'a Process,
     /// At the fatal failure, else the peak.
-    pub crux: Moment,
+    pub at_fatal_or_peak: Moment,
     /// At the fatal failure, else the end.
-    pub focus: Moment,
+    pub at_fatal_or_end: Moment,
     /// At the fatal failure, else the last allocation.
-    pub(super) latest: Moment,
+    pub(super) at_last_request: Moment,
     pub(super) most_pending: Moment,
     pub(super) crisis: Option<Crisis<'a>>,
     /// The count of allocations at each sample's end, which is a clock that ignores pauses.
@@ -48,14 +48,14 @@ pub(super) enum Outcome {
 impl<'a> Case<'a> {
     /// A case for each of the timeline's allocators, in their order.
     pub fn gather(recording: &'a Recording, timeline: &'a Timeline) -> Vec<Self> {
-        let positions = |allocator: &'a Allocator| {
-            let crux = allocator.crux().at;
-            let latest = allocator.last_allocation.filter(|_| allocator.fatal().is_none());
+        let positions = |allocator: &'a History| {
+            let at_fatal_or_peak = allocator.fatal_or_peak().at;
+            let at_last_request = allocator.last_allocation.filter(|_| allocator.fatal().is_none());
             let pending = Some(allocator.peak_pending).filter(|mark| mark.counters.pending > 0);
             [
-                Some(crux),
-                Some(allocator.focus().at),
-                Some(latest.map_or(allocator.focus().at, |mark| mark.at)),
+                Some(at_fatal_or_peak),
+                Some(allocator.fatal_or_end().at),
+                Some(at_last_request.map_or(allocator.fatal_or_end().at, |mark| mark.at)),
                 pending.map(|mark| mark.at),
                 worst(timeline, allocator).map(|(_, failure)| failure.mark.at),
             ]
@@ -66,13 +66,17 @@ impl<'a> Case<'a> {
             })
             .collect();
         let mut moments = timeline.moments(recording, &wanted).into_iter();
-        let case = |allocator: &'a Allocator| {
-            let [crux, focus, latest, most_pending, crisis] = positions(allocator).map(|at| {
-                let moment = at.and_then(|_| moments.next()).unwrap_or_default();
-                // An OOM knows the totals that were stated right after it.
-                let oom = allocator.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
-                Moment { counters: oom.map_or(moment.counters, |oom| oom.mark.counters), ..moment }
-            });
+        let case = |allocator: &'a History| {
+            let [at_fatal_or_peak, at_fatal_or_end, at_last_request, most_pending, crisis] =
+                positions(allocator).map(|at| {
+                    let moment = at.and_then(|_| moments.next()).unwrap_or_default();
+                    // An OOM knows the totals that were stated right after it.
+                    let oom = allocator.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
+                    Moment {
+                        counters: oom.map_or(moment.counters, |oom| oom.mark.counters),
+                        ..moment
+                    }
+                });
             let process = &timeline.processes[allocator.process];
             let crisis = worst(timeline, allocator).map(|(outcome, failure)| {
                 Crisis::new(allocator, process, outcome, failure, crisis)
@@ -88,9 +92,9 @@ impl<'a> Case<'a> {
                 timeline,
                 allocator,
                 process,
-                crux,
-                focus,
-                latest,
+                at_fatal_or_peak,
+                at_fatal_or_end,
+                at_last_request,
                 most_pending,
                 crisis,
                 progress,
@@ -130,7 +134,7 @@ impl<'a> Case<'a> {
 
     /// The ledger at the crisis, else at the peak.
     pub(super) fn ledger(&self) -> Ledger {
-        let at_peak = || self.allocator.ledger(self.allocator.crux());
+        let at_peak = || self.allocator.ledger(self.allocator.fatal_or_peak());
         self.crisis.as_ref().map_or_else(at_peak, |crisis| crisis.ledger.clone())
     }
 
@@ -190,7 +194,7 @@ impl<'a> Case<'a> {
 
 impl<'a> Crisis<'a> {
     fn new(
-        allocator: &Allocator,
+        allocator: &History,
         process: &Process,
         outcome: Outcome,
         failure: &'a Failure,
@@ -223,7 +227,7 @@ impl<'a> Crisis<'a> {
     }
 }
 
-fn worst<'a>(timeline: &Timeline, allocator: &'a Allocator) -> Option<(Outcome, &'a Failure)> {
+fn worst<'a>(timeline: &Timeline, allocator: &'a History) -> Option<(Outcome, &'a Failure)> {
     // cuDNN asks for workspaces that it can do without, and catches the failure itself.
     let is_probe = |oom: &Failure| {
         let innermost = timeline.symbols.frames(oom.event.stack).next();

@@ -4,7 +4,7 @@ use super::case::{Case, Crisis, Outcome};
 use super::culprits::{Culprit, Share, first_location, rank};
 use super::fixes::Fix;
 use super::{Finding, Kind, stream_pools};
-use crate::timeline::{Allocator, Mark, SegmentView};
+use crate::timeline::{History, Mark, SegmentView};
 use crate::units::bytes;
 use ingcap::Op;
 
@@ -143,7 +143,7 @@ pub(super) fn creators<'a>(
 }
 
 /// When pinned memory last stood under a tenth of its size at `mark`, if that size is worth noting.
-pub(crate) fn onset_ns(allocator: &Allocator, mark: &Mark) -> Option<u64> {
+pub(crate) fn onset_ns(allocator: &History, mark: &Mark) -> Option<u64> {
     if mark.counters.fragmentation() < 0.05 {
         return None;
     }

@@ -47,7 +47,7 @@ type Piles = BTreeMap<(StackId, StringId, u64), Vec<(u64, u64)>>;
 impl Growth {
     /// A job that caught its OOM may have dropped the pile since, so that moment is tried too.
     pub fn of_tensors(case: &Case) -> Self {
-        let growth = Self::of_tensors_at(case, &case.latest);
+        let growth = Self::of_tensors_at(case, &case.at_last_request);
         match &case.crisis {
             Some(crisis) if growth.bytes == 0 && crisis.outcome == Outcome::Caught => {
                 Self { ended: true, ..Self::of_tensors_at(case, &crisis.moment) }
@@ -84,13 +84,13 @@ impl Growth {
 
     pub fn of_calls(case: &Case) -> Self {
         let mut piles = Piles::new();
-        for call in &case.latest.direct {
+        for call in &case.at_last_request.direct {
             piles
                 .entry((call.stack, call.library, 0))
                 .or_default()
                 .push((call.time_ns, resident(call)));
         }
-        Self::among(case, &case.latest, piles, |_, times| {
+        Self::among(case, &case.at_last_request, piles, |_, times| {
             case.progress(times[times.len() - 1].0) - case.progress(times[0].0) >= 0.3
         })
     }
@@ -134,7 +134,7 @@ impl Growth {
     pub fn time_left_ns(&self, case: &Case) -> Option<u64> {
         let series = &case.allocator.series;
         let recent = || series.iter().filter(|sample| case.progress(sample.end_ns) >= 0.9);
-        let capacity = case.allocator.sample_at(case.latest.at)?.capacity?;
+        let capacity = case.allocator.sample_at(case.at_last_request.at)?.capacity?;
         let capacity = capacity.min(case.allocator.cap_bytes().unwrap_or(u64::MAX));
         let room = capacity.saturating_sub(recent().map(|sample| sample.peak.active()).max()?);
         (case.is_timed() && self.bytes_per_second > 0.0)

@@ -10,7 +10,7 @@ use crate::units::{MIB, SECOND, bytes, counted, percent, ratio};
 pub(super) fn detect(case: &Case) -> Option<Finding> {
     // In a PyTorch job, growing CUDA allocations are `outside_allocator`.
     let (growth, noun, in_use) = match (case.allocator.has_tensors, case.allocator.own_calls) {
-        (true, _) => (Growth::of_tensors(case), "tensor", case.latest.counters.allocated),
+        (true, _) => (Growth::of_tensors(case), "tensor", case.at_last_request.counters.allocated),
         (false, 0) => {
             (Growth::of_calls(case), "CUDA allocation", case.allocator.peak_direct.direct)
         }
@@ -46,7 +46,11 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
     );
     finding.grows = true;
     if !growth.met_an_oom(case) {
-        let dropped = case.latest.counters.allocated.saturating_sub(case.focus.counters.allocated);
+        let dropped = case
+            .at_last_request
+            .counters
+            .allocated
+            .saturating_sub(case.at_fatal_or_end.counters.allocated);
         finding.effect += match dropped >= growth.bytes {
             true => {
                 " As much was freed after the last allocation, so results that are gathered until the end would look the same."
@@ -70,7 +74,7 @@ pub(super) fn severity(case: &Case, growth: &Growth, in_use: u64) -> Option<Seve
             .blame(growth.bytes)
             .max(case.is_material(growth.bytes).then_some(Severity::Medium));
     }
-    let watched_ns = case.latest.at.time_ns.saturating_sub(growth.first_ns);
+    let watched_ns = case.at_last_request.at.time_ns.saturating_sub(growth.first_ns);
     let imminent = watched_ns >= 60 * SECOND
         && growth.time_left_ns(case).is_some_and(|left| left < 86_400 * SECOND);
     let large = growth.bytes >= 16 * MIB && ratio(growth.bytes, in_use) >= 0.05;

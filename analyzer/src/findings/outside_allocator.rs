@@ -19,7 +19,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
 
 /// Memory that recorded CUDA calls allocated.
 fn recorded(case: &Case) -> Option<Finding> {
-    let moment = case.crisis.as_ref().map_or(&case.latest, |crisis| &crisis.moment);
+    let moment = case.crisis.as_ref().map_or(&case.at_last_request, |crisis| &crisis.moment);
     let direct: u64 = moment.direct.iter().map(crate::timeline::resident).sum();
     let growth = Growth::of_calls(case);
     let growing = growth.bytes >= MIB;

@@ -9,7 +9,7 @@ use crate::whatif::Change;
 use std::collections::BTreeSet;
 
 pub(super) fn detect(case: &Case) -> Option<Finding> {
-    let moment = case.crisis.as_ref().map_or(&case.latest, |crisis| &crisis.moment);
+    let moment = case.crisis.as_ref().map_or(&case.at_last_request, |crisis| &crisis.moment);
     let asking = case.crisis.as_ref().map_or(0, |crisis| crisis.request.pool);
     let segments = || {
         moment

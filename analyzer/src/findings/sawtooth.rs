@@ -28,7 +28,7 @@ pub(super) fn detect(case: &Case) -> Option<Finding> {
         .collect();
     let height =
         piles.iter().map(|(_, batches)| batches.max_bytes).fold(0, u64::saturating_add).min(peak);
-    let waiting: u64 = (case.latest.live())
+    let waiting: u64 = (case.at_last_request.live())
         .filter(|block| piles.iter().any(|(stack, _)| *stack == block.tensor.stack))
         .map(|block| block.size)
         .sum();

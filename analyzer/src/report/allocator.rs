@@ -2,7 +2,7 @@
 
 use super::Who;
 use crate::findings::{Case, Culprit, Share, by_line, onset_ns};
-use crate::timeline::{Allocator, Ledger, Moment, Timeline};
+use crate::timeline::{History, Ledger, Moment, Timeline};
 use ingcap::Missing;
 use serde::Serialize;
 
@@ -90,7 +90,8 @@ pub(crate) struct Fragmentation {
 impl AllocatorReport {
     pub fn new(case: &Case, who: Who) -> Self {
         let Case { timeline, allocator, process, .. } = *case;
-        let (fatal, crux, focus) = (allocator.fatal(), allocator.crux(), allocator.focus());
+        let (fatal, fatal_or_peak, focus) =
+            (allocator.fatal(), allocator.fatal_or_peak(), allocator.fatal_or_end());
         let tensors = |bytes: u64| allocator.has_tensors.then_some(bytes);
         let whole = !timeline.lacks_totals(allocator);
         let laid_out = |moment: &Moment, bytes: u64| {
@@ -115,37 +116,40 @@ impl AllocatorReport {
                 time_ns: focus.at.time_ns,
                 allocated_bytes: tensors(focus.counters.allocated),
                 reserved_bytes: focus.counters.reserved,
-                inactive_split_bytes: laid_out(&case.focus, focus.counters.inactive_split),
-                largest_free_block_bytes: largest(&case.focus),
+                inactive_split_bytes: laid_out(
+                    &case.at_fatal_or_end,
+                    focus.counters.inactive_split,
+                ),
+                largest_free_block_bytes: largest(&case.at_fatal_or_end),
             },
             failed_request: fatal.map(|failure| Request {
                 op: failure.event.op.name(),
                 site: Culprit::new(timeline, "asked for", Share::from(&failure.event)),
                 largest_usable_block_bytes: laid_out(
-                    &case.crux,
-                    case.crux.largest_usable(&failure.event),
+                    &case.at_fatal_or_peak,
+                    case.at_fatal_or_peak.largest_usable(&failure.event),
                 )
                 .filter(|_| !failure.event.op.is_call()),
             }),
             ledger: {
-                let ledger = allocator.ledger(crux);
+                let ledger = allocator.ledger(fatal_or_peak);
                 LedgerReport {
                     at: if fatal.is_some() { "oom" } else { "peak" },
-                    time_ns: crux.at.time_ns,
+                    time_ns: fatal_or_peak.at.time_ns,
                     total_bytes: ledger.total,
-                    largest_free_block_bytes: largest(&case.crux),
+                    largest_free_block_bytes: largest(&case.at_fatal_or_peak),
                     rows: rows(
                         &ledger,
                         whole && (allocator.has_tensors || allocator.own_calls == 0),
                     ),
                 }
             },
-            fragmentation: laid_out(&case.crux, 0).map(|_| Fragmentation {
-                share: round(crux.counters.fragmentation()),
-                onset_ns: onset_ns(allocator, crux),
+            fragmentation: laid_out(&case.at_fatal_or_peak, 0).map(|_| Fragmentation {
+                share: round(fatal_or_peak.counters.fragmentation()),
+                onset_ns: onset_ns(allocator, fatal_or_peak),
                 over_time: over_time(allocator),
             }),
-            live_sites: live_sites(timeline, &case.crux),
+            live_sites: live_sites(timeline, &case.at_fatal_or_peak),
             failed_unix_ns: fatal.map(|failure| started.saturating_add(failure.mark.at.time_ns)),
         }
     }
@@ -197,7 +201,7 @@ pub(crate) fn rows(ledger: &Ledger, tensors_known: bool) -> Vec<Row> {
     rows
 }
 
-fn over_time(allocator: &Allocator) -> Vec<(u64, f64)> {
+fn over_time(allocator: &History) -> Vec<(u64, f64)> {
     let until = allocator
         .fatal()
         .map(|failure| failure.mark)

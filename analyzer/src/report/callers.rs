@@ -94,8 +94,8 @@ impl Caller {
 pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
     let mut table = Table(BTreeMap::new());
     for (recording, timeline) in &analysis.parts {
-        let peak = |a: &crate::timeline::Allocator| {
-            if a.has_tensors { a.peak_allocated.at } else { a.crux().at }
+        let peak = |a: &crate::timeline::History| {
+            if a.has_tensors { a.peak_allocated.at } else { a.fatal_or_peak().at }
         };
         let peaks: Vec<_> =
             timeline.allocators.iter().map(|allocator| (allocator, peak(allocator))).collect();

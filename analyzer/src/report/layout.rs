@@ -2,7 +2,7 @@
 
 use super::{Analysis, SCHEMA_VERSION, Who};
 use crate::findings::{Culprit, Share};
-use crate::timeline::{Allocator, Moment, SegmentView, State, Timeline};
+use crate::timeline::{History, Moment, SegmentView, State, Timeline};
 use crate::units::{duration, parse_duration};
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -96,7 +96,7 @@ pub(crate) fn layouts(analysis: &Analysis, at: At) -> Result<Layouts> {
             }
             _ => None,
         };
-        let choose = |allocator: &Allocator| {
+        let choose = |allocator: &History| {
             let failure = allocator
                 .fatal()
                 .or(allocator.failures().max_by_key(|f| f.mark.at).filter(|_| at == At::Oom));

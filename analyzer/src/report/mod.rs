@@ -12,7 +12,7 @@ pub(crate) mod ranks;
 mod verdict;
 
 use crate::input::recording::Recording;
-use crate::timeline::{Allocator, Filter, Timeline};
+use crate::timeline::{Filter, History, Timeline};
 use crate::units::{counted, duration};
 use anyhow::{Context, Result, bail};
 use ingcap::Source;
@@ -68,7 +68,7 @@ impl<'a> Analysis<'a> {
         self.parts.iter().map(|(_, timeline)| timeline)
     }
 
-    pub fn allocators(&self) -> impl Iterator<Item = (&Timeline, &Allocator)> {
+    pub fn allocators(&self) -> impl Iterator<Item = (&Timeline, &History)> {
         self.timelines().flat_map(|timeline| {
             timeline.allocators.iter().map(move |allocator| (timeline, allocator))
         })
@@ -121,7 +121,7 @@ impl<'a> Analysis<'a> {
         losses
     }
 
-    pub fn who(&self, timeline: &Timeline, allocator: &Allocator) -> Who {
+    pub fn who(&self, timeline: &Timeline, allocator: &History) -> Who {
         let info = &timeline.processes[allocator.process].info;
         let host = timeline
             .capture

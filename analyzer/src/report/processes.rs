@@ -1,7 +1,7 @@
 //! The CUDA calls of each process: counts, latency, and their trend.
 
 use super::Analysis;
-use crate::timeline::{Allocator, CallStats, Load, Timeline, is_allocator};
+use crate::timeline::{CallStats, History, Load, Timeline, is_allocator};
 use crate::units::{bytes, count, counted, duration, ratio};
 use ingcap::{Effect, Op};
 use serde::Serialize;
@@ -161,7 +161,7 @@ fn slow_tail(op: Op, stats: &CallStats) -> Option<String> {
 /// Larger requests take longer anyway, so only the layout can tie a slowdown to fragmentation.
 fn climb(
     timeline: &Timeline,
-    allocator: Option<&Allocator>,
+    allocator: Option<&History>,
     stats: &CallStats,
     trend: &Trend,
 ) -> Option<String> {

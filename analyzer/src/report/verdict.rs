@@ -169,8 +169,10 @@ fn all_clear(analysis: &Analysis, case: &Case, report: &AllocatorReport) -> Verd
             bytes(peak)
         ),
         None => {
-            let peak =
-                bytes(case.allocator.crux().counters.reserved + case.allocator.crux().direct);
+            let peak = bytes(
+                case.allocator.fatal_or_peak().counters.reserved
+                    + case.allocator.fatal_or_peak().direct,
+            );
             format!("CUDA allocations peaked at {peak}{of_total}.")
         }
     };

@@ -11,7 +11,7 @@ use std::sync::Arc;
 const KEPT_AT_EACH_END: usize = 64;
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Allocator {
+pub(crate) struct History {
     /// Index into `Timeline::processes`.
     pub process: usize,
     pub pid: u32,
@@ -184,7 +184,7 @@ impl Releases {
     }
 }
 
-impl Allocator {
+impl History {
     pub(super) fn progress(&self) -> [u64; 3] {
         [self.allocations, self.direct_allocations, self.own_calls]
     }
@@ -206,7 +206,7 @@ impl Allocator {
         }
     }
 
-    pub(super) fn append(&mut self, mut later: Allocator) {
+    pub(super) fn append(&mut self, mut later: History) {
         for failure in [&mut later.ooms, &mut later.refusals, &mut later.own_refusals]
             .into_iter()
             .flat_map(|f| &mut f.kept)
@@ -296,12 +296,12 @@ impl Allocator {
     }
 
     /// The fatal failure, else the end.
-    pub fn focus(&self) -> &Mark {
+    pub fn fatal_or_end(&self) -> &Mark {
         self.fatal().map_or(&self.end, |failure| &failure.mark)
     }
 
     /// The moment that tells most: the fatal failure, else the peak.
-    pub fn crux(&self) -> &Mark {
+    pub fn fatal_or_peak(&self) -> &Mark {
         let peak = match (self.has_tensors, self.own_calls) {
             (true, _) => &self.peak_allocated,
             (false, 0) => &self.peak_direct,

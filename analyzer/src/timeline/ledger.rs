@@ -1,7 +1,7 @@
 //! Where a GPU's memory was: rows that add up to its total.
 
 use super::Counters;
-use super::history::{Allocator, Failure, Mark};
+use super::history::{Failure, History, Mark};
 use super::layout::MAX_SIZE;
 use super::series::Sample;
 use super::tally::others;
@@ -70,7 +70,7 @@ impl Ledger {
     }
 }
 
-impl Allocator {
+impl History {
     /// The ledger at the busiest point of a sample.
     pub fn ledger_of(&self, sample: &Sample) -> Ledger {
         let free = sample.capacity.map(|capacity| capacity.saturating_sub(sample.peak.reserved));

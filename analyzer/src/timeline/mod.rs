@@ -26,7 +26,7 @@ pub(crate) use {
     counters::Counters,
     follow::{Step, follow},
     heap::{State, Tensor},
-    history::{Allocator, Batches, Failure, Mark, Releases, Site},
+    history::{Batches, Failure, History, Mark, Releases, Site},
     host::Waits,
     ledger::Ledger,
     moment::{BlockView, Moment, SegmentView},
@@ -65,7 +65,7 @@ pub(crate) struct Timeline {
     pub gpus: BTreeMap<String, Gpu>,
     pub processes: Vec<Process>,
     /// One for each process and device that held or asked for memory.
-    pub allocators: Vec<Allocator>,
+    pub allocators: Vec<History>,
     pub pressure: Pressure,
     /// The length of the windows in `CallStats`.
     pub call_window_ns: u64,
@@ -228,7 +228,7 @@ impl Timeline {
     }
 
     /// Whether the capture says that it lacks something, for this allocator's process.
-    pub fn lacks(&self, allocator: &Allocator, missing: Missing) -> bool {
+    pub fn lacks(&self, allocator: &History, missing: Missing) -> bool {
         self.coverage
             .iter()
             .chain(&self.processes[allocator.process].coverage)
@@ -236,7 +236,7 @@ impl Timeline {
     }
 
     /// A snapshot without segments gives no totals: it shows only what its trace touches.
-    pub fn lacks_totals(&self, allocator: &Allocator) -> bool {
+    pub fn lacks_totals(&self, allocator: &History) -> bool {
         self.source() == Source::Snapshot && self.lacks(allocator, Missing::Segments)
     }
 

@@ -2,7 +2,7 @@
 
 use super::heap::{Kind, Segment, State, Tensor, releasable};
 use super::world::{World, is_allocator};
-use super::{Allocator, Counters, Position, Timeline};
+use super::{Counters, History, Position, Timeline};
 use crate::input::recording::{Piece, Recording};
 use ingcap::{Decoder, Event, Item, Op};
 use rayon::prelude::*;
@@ -93,7 +93,7 @@ impl Moment {
     }
 }
 
-impl Allocator {
+impl History {
     /// The position after the allocation that has `earlier` others before it, and its size.
     pub fn find_allocation(
         &self,
@@ -130,7 +130,7 @@ impl Allocator {
 
 impl Timeline {
     /// The moments at the given positions, in the order asked. Each span is read at most once.
-    pub fn moments(&self, recording: &Recording, wanted: &[(&Allocator, Position)]) -> Vec<Moment> {
+    pub fn moments(&self, recording: &Recording, wanted: &[(&History, Position)]) -> Vec<Moment> {
         self.map_moments(recording, wanted, |moment| moment)
     }
 
@@ -138,7 +138,7 @@ impl Timeline {
     pub fn map_moments<T: Send>(
         &self,
         recording: &Recording,
-        wanted: &[(&Allocator, Position)],
+        wanted: &[(&History, Position)],
         digest: impl Fn(Moment) -> T + Sync,
     ) -> Vec<T> {
         let mut by_span: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
@@ -201,7 +201,7 @@ impl Timeline {
         found.into_iter().map(|(_, digest)| digest).collect()
     }
 
-    fn view(&self, world: &World, allocator: &Allocator, at: Position) -> Moment {
+    fn view(&self, world: &World, allocator: &History, at: Position) -> Moment {
         let identity = self.processes[allocator.process].info.identity;
         let Some(state) = world.devices.iter().rev().find(|state| {
             let info = &world.processes[state.process].info;

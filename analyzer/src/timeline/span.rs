@@ -229,7 +229,7 @@ impl Reader {
         let Self { world, mut out, mut activity, .. } = self;
         for (index, tally) in self.tallies.into_iter().enumerate() {
             let (gpu, cap) = (world.gpus.get(world.uuid(index)).cloned(), world.devices[index].cap);
-            out.allocators.push(super::Allocator { gpu, cap, ..tally.finish() });
+            out.allocators.push(super::History { gpu, cap, ..tally.finish() });
         }
         for (index, state) in world.processes.into_iter().enumerate() {
             let (calls, waits) = activity.remove(&index).unwrap_or_default();

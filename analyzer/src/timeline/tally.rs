@@ -1,7 +1,7 @@
 //! Turns one device's events within one span into its history.
 
 use super::frees::Frees;
-use super::history::{Allocator, Failure, Mark, Releases};
+use super::history::{Failure, History, Mark, Releases};
 use super::layout::{Change, MAX_SIZE};
 use super::series::{Position, Sample};
 use super::world::DeviceState;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 const RACE_NS: u64 = 2_000_000;
 
 pub(super) struct Tally {
-    pub history: Allocator,
+    pub history: History,
     release: Option<Release>,
     frees: Frees,
     /// The thread that is inside `empty_cache()`, and its stack.
@@ -36,7 +36,7 @@ struct Release {
 impl Tally {
     pub fn new(pid: u32, state: &DeviceState, at: Position, bucket: u64) -> Self {
         let mark = Mark { at, counters: state.counters(), direct: state.direct };
-        let history = Allocator {
+        let history = History {
             pid,
             process: state.process,
             device: state.device,
@@ -48,7 +48,7 @@ impl Tally {
             peak_pending: mark,
             peak_direct: mark,
             series: vec![Sample::new(bucket, at, mark.counters, mark.direct)],
-            ..Allocator::default()
+            ..History::default()
         };
         Self {
             history,
@@ -246,7 +246,7 @@ impl Tally {
         }
     }
 
-    pub fn finish(mut self) -> Allocator {
+    pub fn finish(mut self) -> History {
         self.settle(None);
         self.history
     }

@@ -18,7 +18,7 @@ mod verdict;
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 use crate::input::recording::Recording;
-use crate::timeline::{Allocator, Timeline};
+use crate::timeline::{History, Timeline};
 use crate::units::MIB;
 use anyhow::{Result, ensure};
 pub(crate) use candidates::Change;
@@ -134,7 +134,7 @@ impl Outcome {
 pub(crate) fn search(
     recording: &Recording,
     timeline: &Timeline,
-    allocator: &Allocator,
+    allocator: &History,
     options: &Options,
 ) -> Result<WhatIf> {
     let mut subject = Subject::new(recording, timeline, allocator);

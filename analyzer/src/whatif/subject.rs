@@ -6,7 +6,7 @@ use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 use crate::input::recording::Recording;
 use crate::simulator::{AdoptedBlock, AdoptedSegment, Key};
-use crate::timeline::{Allocator, BlockView, Failure, Moment, Process, State, Timeline};
+use crate::timeline::{BlockView, Failure, History, Moment, Process, State, Timeline};
 use crate::units::{GIB, MIB};
 use ingcap::{Op, Source};
 
@@ -28,7 +28,7 @@ pub(super) struct Platform {
 pub(super) struct Subject<'a> {
     pub recording: &'a Recording,
     pub timeline: &'a Timeline,
-    pub allocator: &'a Allocator,
+    pub allocator: &'a History,
     pub process: &'a Process,
     /// The recorded version of PyTorch.
     pub torch: Option<Version>,
@@ -65,7 +65,7 @@ pub(super) struct Inherited {
 }
 
 impl<'a> Subject<'a> {
-    pub fn new(recording: &'a Recording, timeline: &'a Timeline, allocator: &'a Allocator) -> Self {
+    pub fn new(recording: &'a Recording, timeline: &'a Timeline, allocator: &'a History) -> Self {
         let process = &timeline.processes[allocator.process];
         let texts = || process.settings.iter().map(|(_, text)| text.as_str());
         let torch = Version::parse(&process.info.torch);
@@ -198,7 +198,7 @@ impl<'a> Subject<'a> {
 }
 
 /// Where it was not recorded: what filled the device and a CUDA context, or else plenty.
-fn device_total(allocator: &Allocator) -> u64 {
+fn device_total(allocator: &History) -> u64 {
     let peak = allocator.peak_reserved.counters.reserved;
     let capacity = allocator.series.iter().filter_map(|sample| sample.capacity).max();
     let full = capacity.or((allocator.retries.count > 0).then_some(peak));
@@ -206,7 +206,7 @@ fn device_total(allocator: &Allocator) -> u64 {
 }
 
 /// An OOM while the device had room for the segment means that the job had limited itself.
-fn hidden_cap(allocator: &Allocator, settings: &Settings) -> Option<u64> {
+fn hidden_cap(allocator: &History, settings: &Settings) -> Option<u64> {
     if allocator.cap_bytes().is_some()
         || (settings.memory_fraction.is_some() && allocator.total.is_some())
     {

@@ -35,7 +35,7 @@ type Point = (Position, Ledger);
 pub(super) fn chart(chosen: &Chosen) -> Chart {
     let Chosen { allocator, timeline, detail, .. } = *chosen;
     let mut points = thin(history(chosen), detail.points);
-    let exact = [&allocator.peak_allocated, &allocator.peak_reserved, allocator.crux()];
+    let exact = [&allocator.peak_allocated, &allocator.peak_reserved, allocator.fatal_or_peak()];
     // A peak that was never raised lies at no position.
     let exact = exact.into_iter().filter(|mark| mark.at >= allocator.start.at);
     points.extend(exact.map(|mark| (mark.at, allocator.ledger(mark))));

@@ -5,7 +5,7 @@ use super::flame::Live;
 use super::stacks::{Interned, Stack, Stacks};
 use super::tiles::{self, Tile};
 use crate::report::Analysis;
-use crate::timeline::{Allocator, Counters, Moment, Position};
+use crate::timeline::{Counters, History, Moment, Position};
 use ingcap::StackId;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -115,7 +115,7 @@ pub(super) fn gather(analysis: &Analysis, chosen: &[Chosen]) -> Vec<Vec<Picture>
 /// The OOM and the peak, and then the other moments: evenly spaced, and any that stand out.
 fn positions(chosen: &Chosen) -> (Vec<Position>, Vec<Position>) {
     let allocator = chosen.allocator;
-    let mut key = vec![allocator.crux().at];
+    let mut key = vec![allocator.fatal_or_peak().at];
     if !allocator.has_tensors {
         return (key, Vec::new());
     }
@@ -135,7 +135,7 @@ fn positions(chosen: &Chosen) -> (Vec<Position>, Vec<Position>) {
 }
 
 /// Where the job did not die, this is the moment that shows what was in the way.
-fn fullest_retry(allocator: &Allocator) -> Option<Position> {
+fn fullest_retry(allocator: &History) -> Option<Position> {
     let retries = allocator.retries.kept.iter().filter(|_| allocator.fatal().is_none());
     retries.max_by_key(|retry| retry.mark.counters.active()).map(|retry| retry.mark.at)
 }

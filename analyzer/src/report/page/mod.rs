@@ -18,7 +18,7 @@ use super::ranks::Ranks;
 use super::{Analysis, Who};
 use crate::findings::{Culprit, Fix, Kind, Severity};
 use crate::input::recording::Recording;
-use crate::timeline::{Allocator, Timeline};
+use crate::timeline::{History, Timeline};
 use detail::Detail;
 use serde::Serialize;
 use stacks::{Stack, Stacks};
@@ -115,7 +115,7 @@ struct Chosen<'a> {
     part: usize,
     recording: &'a Recording,
     timeline: &'a Timeline,
-    allocator: &'a Allocator,
+    allocator: &'a History,
     report: &'a AllocatorReport,
     /// When its trouble began.
     onset_ns: Option<u64>,
