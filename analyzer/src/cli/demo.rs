@@ -1,6 +1,6 @@
 //! `demo`: generates a synthetic capture, and explains it as any other.
 
-use super::reports::{ExplainOptions, explain_input};
+use super::explain::{ExplainOptions, explain_input};
 use super::{Status, output, print};
 use crate::demo::DEMOS;
 use crate::input;

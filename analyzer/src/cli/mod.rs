@@ -1,9 +1,14 @@
 //! The command line: arguments in, library calls, text out.
 
+mod callers;
 mod completions;
 mod demo;
+mod diff;
+mod explain;
 mod export;
 mod html;
+mod info;
+mod layout;
 mod mcp;
 mod output;
 mod reports;
@@ -30,15 +35,15 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Say why a job ran out of memory, which line to blame, and which fix works
-    Explain(reports::Explain),
+    Explain(explain::Args),
     /// Draw the allocator's segments at one moment
-    Layout(reports::Layout),
+    Layout(layout::Args),
     /// List the lines that allocate most
-    Callers(reports::Callers),
+    Callers(callers::Args),
     /// Compare two runs, to see whether a fix worked
-    Diff(reports::Diff),
+    Diff(diff::Args),
     /// Say what is inside a capture, and whether it is whole
-    Info(reports::Info),
+    Info(info::Args),
     /// Explain a synthetic incident, with no GPU or capture needed
     Demo(demo::Args),
     /// Replay a capture under other allocator settings, or on another card
@@ -79,11 +84,11 @@ pub fn run() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<Status> {
     match command {
-        Command::Explain(args) => reports::explain(args),
-        Command::Layout(args) => reports::layout(args),
-        Command::Callers(args) => reports::callers(args),
-        Command::Diff(args) => reports::diff(args),
-        Command::Info(args) => reports::info(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Layout(args) => layout::run(args),
+        Command::Callers(args) => callers::run(args),
+        Command::Diff(args) => diff::run(args),
+        Command::Info(args) => info::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Simulate(args) => simulate::run(args),
         Command::Report(args) => html::run(args),
