@@ -10,7 +10,8 @@ pub struct Event {
     pub address: u64,
     pub size: u64,
     pub stream: u64,
-    /// PyTorch's pool id `(a, b)` as `a << 32 | b`. Zero is the default pool.
+    /// PyTorch's pool id `(a, b)` as `a << 32 | b`. Zero is the default pool. For a call, the
+    /// context from `cuCtxCreate` that it was made in, or zero for the device's primary context.
     pub pool: u64,
     pub aux: u64,
     pub duration_ns: u64,
@@ -27,10 +28,18 @@ pub struct Event {
     pub device: Option<u8>,
 }
 
+/// `cudaErrorMemoryAllocation`, and `CUDA_ERROR_OUT_OF_MEMORY`.
+const OUT_OF_MEMORY: i32 = 2;
+
 impl Event {
-    /// Whether this is a call that failed for lack of GPU memory. Both APIs use code 2.
+    /// Whether this is a call that failed for lack of GPU memory.
     pub fn is_refusal(&self) -> bool {
-        self.result == 2 && self.op.is_call()
+        self.result == OUT_OF_MEMORY && self.op.is_call() && !self.op.is_host_memory()
+    }
+
+    /// Whether this is a call that failed to get pinned host memory.
+    pub fn is_host_refusal(&self) -> bool {
+        self.result == OUT_OF_MEMORY && self.op.is_host_memory()
     }
 }
 
@@ -155,6 +164,25 @@ ops! {
     CudaDeviceSynchronize = 40, "cudaDeviceSynchronize", Neither;
     /// `address` is free bytes and `size` total bytes.
     CudaMemGetInfo = 41, "cudaMemGetInfo", Neither;
+    /// See [`Op::ends_context`].
+    CudaDeviceReset = 42, "cudaDeviceReset", Neither;
+    /// Also `cudaMallocHost`. See [`Op::is_host_memory`].
+    CudaHostAlloc = 43, "cudaHostAlloc", Neither;
+    CudaFreeHost = 44, "cudaFreeHost", Neither;
+    CudaHostRegister = 45, "cudaHostRegister", Neither;
+    CudaHostUnregister = 46, "cudaHostUnregister", Neither;
+    // These take GPU memory of a size that they do not state, and are recorded only when refused.
+    CudaStreamCreate = 47, "cudaStreamCreate", Neither;
+    CudaDeviceSetLimit = 48, "cudaDeviceSetLimit", Neither;
+    CudaGraphInstantiate = 49, "cudaGraphInstantiate", Neither;
+    CudaGraphUpload = 50, "cudaGraphUpload", Neither;
+    CudaMemPoolCreate = 51, "cudaMemPoolCreate", Neither;
+    /// Also its 3D and mipmapped forms.
+    CudaMallocArray = 52, "cudaMallocArray", Neither;
+    CudaIpcOpenMemHandle = 53, "cudaIpcOpenMemHandle", Neither;
+    CudaDeviceEnablePeerAccess = 54, "cudaDeviceEnablePeerAccess", Neither;
+    /// See [`Op::is_reported_failure`].
+    CudaGetErrorString = 63, "cudaGetErrorString", Neither;
 
     CuMemAlloc = 64, "cuMemAlloc", Allocates;
     CuMemFree = 65, "cuMemFree", Frees;
@@ -178,6 +206,39 @@ ops! {
     CuMemAddressReserve = 78, "cuMemAddressReserve", Neither;
     CuMemAddressFree = 79, "cuMemAddressFree", Neither;
     CuMemSetAccess = 80, "cuMemSetAccess", Neither;
+    /// `address` is the context. The first of these on a device takes the context's own memory.
+    CuDevicePrimaryCtxRetain = 81, "cuDevicePrimaryCtxRetain", Neither;
+    /// `address` is the context.
+    CuCtxCreate = 82, "cuCtxCreate", Neither;
+    /// See [`Op::ends_context`].
+    CuDevicePrimaryCtxReset = 83, "cuDevicePrimaryCtxReset", Neither;
+    /// `pool` is the context that was destroyed.
+    CuCtxDestroy = 84, "cuCtxDestroy", Neither;
+    /// Also `cuMemAllocHost`. See [`Op::is_host_memory`].
+    CuMemHostAlloc = 85, "cuMemHostAlloc", Neither;
+    CuMemFreeHost = 86, "cuMemFreeHost", Neither;
+    CuMemHostRegister = 87, "cuMemHostRegister", Neither;
+    CuMemHostUnregister = 88, "cuMemHostUnregister", Neither;
+    /// `cuMemCreate` with a location on the host, which is recorded only when refused.
+    CuMemCreateOnHost = 89, "cuMemCreate (host)", Neither;
+    // These take GPU memory of a size that they do not state, and are recorded only when refused.
+    CuStreamCreate = 90, "cuStreamCreate", Neither;
+    CuCtxSetLimit = 91, "cuCtxSetLimit", Neither;
+    CuGraphInstantiate = 92, "cuGraphInstantiate", Neither;
+    CuGraphUpload = 93, "cuGraphUpload", Neither;
+    CuMemPoolCreate = 94, "cuMemPoolCreate", Neither;
+    /// Also its 3D and mipmapped forms.
+    CuArrayCreate = 95, "cuArrayCreate", Neither;
+    CuIpcOpenMemHandle = 96, "cuIpcOpenMemHandle", Neither;
+    CuCtxEnablePeerAccess = 97, "cuCtxEnablePeerAccess", Neither;
+    CuModuleLoad = 98, "cuModuleLoad", Neither;
+    CuModuleGetFunction = 99, "cuModuleGetFunction", Neither;
+    CuLibraryLoad = 100, "cuLibraryLoad", Neither;
+    CuLibraryGetModule = 101, "cuLibraryGetModule", Neither;
+    CuFuncLoad = 102, "cuFuncLoad", Neither;
+    CuMulticastBindMem = 103, "cuMulticastBindMem", Neither;
+    /// See [`Op::is_reported_failure`].
+    CuGetErrorString = 127, "cuGetErrorString", Neither;
 }
 
 impl Op {
@@ -188,5 +249,26 @@ impl Op {
 
     pub fn is_driver_call(self) -> bool {
         self as u16 >= 64
+    }
+
+    /// Whether a success frees all that the process holds in one context: the one in `pool`, or
+    /// with 0 the primary context of `device`, where PyTorch's segments are. Memory from
+    /// `cuMemCreate` and from the asynchronous calls belongs to no context, and stays.
+    pub fn ends_context(self) -> bool {
+        matches!(self, Self::CudaDeviceReset | Self::CuDevicePrimaryCtxReset | Self::CuCtxDestroy)
+    }
+
+    /// Whether the call is about pinned host memory, which takes nothing from the GPU.
+    pub fn is_host_memory(self) -> bool {
+        use Op::*;
+        matches!(self, CudaHostAlloc | CudaFreeHost | CudaHostRegister | CudaHostUnregister)
+            || matches!(self, CuMemHostAlloc | CuMemFreeHost | CuMemCreateOnHost)
+            || matches!(self, CuMemHostRegister | CuMemHostUnregister)
+    }
+
+    /// Whether this stands for a refused call that is not recorded itself, such as a kernel launch.
+    /// What was seen is that `library` then asked CUDA for the text of "out of memory".
+    pub fn is_reported_failure(self) -> bool {
+        matches!(self, Self::CudaGetErrorString | Self::CuGetErrorString)
     }
 }
