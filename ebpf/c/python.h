@@ -115,7 +115,7 @@ static __always_inline int send_code(struct thread *thread, struct interpreter *
     record->first_line = read_int(code + python->code_first_line);
     record->first_traceable =
         python->code_first_traceable == ABSENT ? 0 : read_int(code + python->code_first_traceable);
-    record->name = string_span(python, read_word(code + python->code_name));
+    record->name = string_span(python, read_word(code + python->code_qualified_name));
     record->file = string_span(python, read_word(code + python->code_file));
     record->table = *table;
     copy_span(record->name_bytes, NAME_BYTES, &record->name);

@@ -178,7 +178,7 @@ struct interpreter {
     u16 thread_next, thread_id, thread_frame, cframe_frame;
     u16 frame_previous, frame_code, frame_instruction, frame_owner, frame_bytes;
     u16 code_name, code_file, code_table, code_first_line, code_first_traceable;
-    u16 ascii_data, compact_data, frame_owner_mask;
+    u16 ascii_data, compact_data, frame_owner_mask, code_qualified_name, unused[3];
 };
 
 struct wait_key {

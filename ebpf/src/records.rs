@@ -250,6 +250,8 @@ pub struct Interpreter {
     pub ascii_data: u16,
     pub compact_data: u16,
     pub frame_owner_mask: u16,
+    pub code_qualified_name: u16,
+    pub unused: [u16; 3],
 }
 map_value!(Interpreter);
 

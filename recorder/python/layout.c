@@ -49,6 +49,11 @@ int main(void) {
         ABSENT,
 #endif
         AT(PyCodeObject, co_name),
+#if PY_MINOR_VERSION >= 11
+        AT(PyCodeObject, co_qualname),
+#else
+        AT(PyCodeObject, co_name),
+#endif
         AT(PyCodeObject, co_filename),
         AT(PyCodeObject, co_linetable),
         AT(PyCodeObject, co_firstlineno),

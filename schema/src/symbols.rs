@@ -31,6 +31,14 @@ pub struct Frame<'a> {
     pub function: &'a str,
 }
 
+impl<'a> Frame<'a> {
+    /// The function without its class: `forward` for `LlamaMLP.forward`. Only the recorder gives
+    /// qualified names, and only from Python 3.11, so this is the name to compare.
+    pub fn short_name(&self) -> &'a str {
+        self.function.rsplit_once('.').map_or(self.function, |(_, name)| name)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
     pub caller: StackId,

@@ -55,6 +55,8 @@ impl Layout {
             frame_owner: self.get("frame_owner"),
             frame_bytes: instruction_end.max(owner_end),
             code_name: self.get("code_name"),
+            code_qualified_name: self.get("code_qualified_name"),
+            unused: [0; 3],
             code_file: self.get("code_file"),
             code_table: self.get("code_table"),
             code_first_line: self.get("code_first_line"),

@@ -20,7 +20,8 @@ def frames() -> list[tuple[str, int, str]]:
     frame: FrameType | None = sys._getframe(1)
     found = []
     while frame:
-        found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        code = frame.f_code
+        found.append((code.co_filename, frame.f_lineno, getattr(code, "co_qualname", code.co_name)))
         frame = frame.f_back
     return found
 
