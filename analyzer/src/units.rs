@@ -45,35 +45,16 @@ pub(crate) fn percent(part: u64, whole: u64) -> String {
     format!("{:.0}%", 100.0 * ratio(part, whole))
 }
 
-/// Reads `80GiB`, `1.5 GB`, `512M` or plain bytes. A bare letter is a power of two.
+/// A size that [`ingcap::units::parse_size`] reads, and that JSON can hold exactly.
 pub(crate) fn parse_bytes(text: &str) -> Result<u64, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = match unit.trim().to_ascii_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(KIB),
-        "m" | "mib" => Some(MIB),
-        "g" | "gib" => Some(GIB),
-        "t" | "tib" => Some(GIB << 10),
-        "kb" => Some(1_000),
-        "mb" => Some(1_000_000),
-        "gb" => Some(1_000_000_000),
-        "tb" => Some(1_000_000_000_000),
-        _ => None,
-    };
-    let size =
-        unit.zip(number.trim().parse::<f64>().ok()).map(|(unit, number)| number * unit as f64);
-    size.filter(|size| (1.0..=2f64.powi(53)).contains(size))
-        .map(|size| size as u64)
+    ingcap::units::parse_size(text)
+        .filter(|size| (1..=1 << f64::MANTISSA_DIGITS).contains(size))
         .ok_or_else(|| "expected a size such as 40GiB, 512MiB or a number of bytes".to_owned())
 }
 
-/// Reads `300s`, `5m`, `1h30m` or plain seconds, and gives nanoseconds.
+/// A time that [`ingcap::units::parse_duration`] reads, in nanoseconds.
 pub(crate) fn parse_duration(text: &str) -> Result<u64, String> {
-    let parsed = match text.trim().parse::<f64>() {
-        Ok(seconds) => std::time::Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    parsed
+    ingcap::units::parse_duration(text)
         .map(|duration| duration.as_nanos().try_into().unwrap_or(u64::MAX))
         .ok_or_else(|| "expected a time such as 90s, 5m or 1h30m".to_owned())
 }

@@ -128,26 +128,15 @@ impl Cli {
 
 fn parse_duration(text: &str) -> Result<Duration, String> {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    match seconds.or_else(|| humantime::parse_duration(text).ok()) {
+    match ingcap::units::parse_duration(text) {
         Some(duration) if !duration.is_zero() => Ok(duration.min(CENTURY)),
         _ => Err("expected a time above zero, such as 90s, 10m or 2h".into()),
     }
 }
 
 fn parse_size(text: &str) -> Result<u64, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let scale = ["k", "m", "g", "t"].iter().zip(1..).find_map(|(prefix, power)| {
-        match unit.strip_prefix(prefix)? {
-            "" | "i" | "ib" => Some(1024f64.powi(power)),
-            "b" => Some(1000f64.powi(power)),
-            _ => None,
-        }
-    });
-    let scale = scale.or(matches!(unit.as_str(), "" | "b").then_some(1.0));
-    match number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale) {
-        Some(bytes) if bytes >= 4096.0 => Ok(bytes as u64),
+    match ingcap::units::parse_size(text) {
+        Some(bytes) if bytes >= 4096 => Ok(bytes),
         Some(_) => Err("the least size is 4KiB".into()),
         None => Err("expected a size such as 500MiB or 1GiB, or plain bytes".into()),
     }

@@ -19,6 +19,7 @@ mod note_codec;
 mod rewrite;
 mod scan;
 mod symbols;
+pub mod units;
 mod writer;
 
 pub use decode::{Chunk, Decoder, Item};
