@@ -1,20 +1,18 @@
 //! One recording, from loading the probes to the closing summary.
 
-use crate::check::{self, Capability};
+use crate::check;
 use crate::cli::Cli;
-use crate::discover::{self, Watcher};
+use crate::discover;
 use crate::drain::{self, Mailbox, Message, SharedProgress};
+use crate::engine::{self, Engine, Feed, Scope};
 use crate::gpus::Sampler;
 use crate::job::keeper::{self, Role};
 use crate::job::{self, Environment, Job, Owner, Signals};
-use crate::kernel::pause::DeadManSwitch;
-use crate::kernel::{self, Probes};
+use crate::kernel;
 use crate::status;
 use crate::store::{SizeReached, Store};
 use anyhow::Result;
-use ingero_probes as abi;
 use nix::sys::signalfd::siginfo;
-use nix::unistd::{Uid, getpgrp};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
@@ -26,7 +24,7 @@ use tokio::sync::oneshot;
 struct Session<'a> {
     cli: &'a Cli,
     signals: Signals,
-    watcher: Watcher,
+    engine: Box<dyn Engine>,
     sampler: Sampler,
     mailbox: Mailbox,
     progress: SharedProgress,
@@ -48,19 +46,17 @@ pub fn record(cli: &Cli) -> Result<ExitCode> {
         Role::Keeper(status) => return Ok(job::exit_like(status)),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    // The switches must outlive the probes' power to pause.
-    let (mut session, _switches) =
-        Session::start(cli, owner.as_ref(), environment, signals, &store)
-            .inspect_err(|_| store.discard())?;
+    let mut session = Session::start(cli, owner.as_ref(), environment, signals, &store)
+        .inspect_err(|_| store.discard())?;
     if let Some(job) = &session.job {
         keeper.tell_job(job.pid());
     }
 
     let early_end = runtime.block_on(session.run());
-    let Session { signals, watcher, sampler, mailbox, progress, drained, job, .. } = session;
+    let Session { signals, engine, sampler, mailbox, progress, drained, job, .. } = session;
     mailbox.send(Message::Stop);
     drop(sampler);
-    watcher.stop();
+    engine.stop();
     let close = async {
         let written = match early_end {
             Some(outcome) => outcome,
@@ -84,6 +80,24 @@ pub fn record(cli: &Cli) -> Result<ExitCode> {
         }
         None => Ok(if runtime.block_on(close) { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
     }
+}
+
+fn scope(cli: &Cli) -> Scope {
+    match cli.pid {
+        Some(pid) => Scope::Family(pid),
+        None if cli.command.is_empty() => Scope::Node,
+        None => Scope::Job,
+    }
+}
+
+fn start_engine(
+    cli: &Cli,
+    scope: Scope,
+    mailbox: Mailbox,
+) -> Result<(Box<dyn Engine>, Box<dyn Feed>)> {
+    let may_pause = scope == Scope::Job && !cli.no_pause;
+    let options = discover::Options { level: cli.level, stacks: !cli.no_stack, may_pause };
+    engine::ebpf::start(scope, options, cli.buffer, mailbox)
 }
 
 fn writer_died() -> io::Error {
@@ -124,13 +138,12 @@ impl<'a> Session<'a> {
         environment: Environment,
         signals: Signals,
         store: &Store,
-    ) -> Result<(Self, Vec<DeadManSwitch>)> {
+    ) -> Result<Self> {
         status::speak_in_background();
         let (mailbox, inbox) = drain::mailbox();
         let sampler = Sampler::start(cli.nvml.clone(), mailbox.clone());
-        let (mut probes, feeds) = Probes::load(cli.buffer)?;
-        // Better to fail now than to run a job for hours and record nothing.
-        probes.try_attaching()?;
+        let scope = scope(cli);
+        let (mut engine, feed) = start_engine(cli, scope, mailbox.clone())?;
 
         let zero = kernel::monotonic_ns();
         let progress = SharedProgress::default();
@@ -140,52 +153,25 @@ impl<'a> Session<'a> {
         let shared = progress.clone();
         std::thread::Builder::new()
             .name("ingero-drain".into())
-            .spawn(move || finished.send(drain::run(feeds, inbox, setup, &shared)))?;
-
-        let runs_job = !cli.command.is_empty();
-        let may_pause = runs_job && !cli.no_pause;
-        let options = discover::Options { level: cli.level, stacks: !cli.no_stack, may_pause };
-        // A group that began outside this PID namespace has no number here.
-        let group = getpgrp().as_raw();
-        let mut switches = Vec::from_iter(
-            (may_pause && group > 0).then(|| DeadManSwitch::aimed_at(-group)).transpose()?,
-        );
-        probes.configure(|config| {
-            config.follow_recorder = runs_job.into();
-            config.whole_node = (!runs_job && cli.pid.is_none()).into();
-            config.may_pause = may_pause.into();
-            config.pausable_group = group as u32;
-            let user = Uid::effective();
-            config.pausable_user = if user.is_root() && Capability::Kill.is_held() {
-                abi::ANY_USER
-            } else {
-                user.as_raw()
-            };
-        })?;
-        let mut watcher = Watcher::new(probes, options, mailbox.clone());
+            .spawn(move || finished.send(drain::run(feed, inbox, setup, &shared)))?;
 
         let mut job = None;
-        if runs_job {
+        if scope == Scope::Job {
+            let mut command = Job::command(&cli.command, environment);
+            engine.prepare(&mut command)?;
             sampler.wait_until_started();
-            let switch = DeadManSwitch::new()?;
-            job = Some(Job::start(&cli.command, owner, environment, &signals, &switch)?);
-            switches.push(switch);
+            job = Some(Job::start(command, owner, &signals)?);
         }
-        kernel::raise_file_limit();
-        match (&job, cli.pid) {
-            (Some(job), _) => watcher.inspect(job.pid(), true),
-            (None, Some(pid)) => watcher.adopt_family(pid),
-            (None, None) => watcher.adopt_node(),
-        }
+        engine.begin(job.as_ref().map(Job::pid));
         store.replace_old();
-        if !runs_job && !cli.quiet {
+        if job.is_none() && !cli.quiet {
             let what = cli.pid.map_or("the whole node".into(), |pid| format!("process {pid}"));
             status::say(format_args!(
                 "recording {what} to {}; Ctrl-C stops",
                 store.path().display()
             ));
         }
-        Ok((Self { cli, signals, watcher, sampler, mailbox, progress, drained, job }, switches))
+        Ok(Self { cli, signals, engine, sampler, mailbox, progress, drained, job })
     }
 
     /// Runs until the recording should end. Gives the outcome if it has ended already.
@@ -198,8 +184,7 @@ impl<'a> Session<'a> {
 
     async fn follow(&mut self) -> io::Result<Option<io::Result<()>>> {
         let began = Instant::now();
-        let (signals, wakeups) =
-            (readable(&self.signals.fd)?, readable(&self.watcher.probes.wakeups)?);
+        let (signals, wakeups) = (readable(&self.signals.fd)?, readable(&self.engine.wakeups())?);
         let second = Duration::from_secs(1);
         let mut ticks = tokio::time::interval_at((began + second).into(), second);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -211,7 +196,7 @@ impl<'a> Session<'a> {
             tokio::select! {
                 guard = wakeups.readable() => {
                     guard?.clear_ready();
-                    if self.watcher.handle_wakeups() {
+                    if self.engine.handle_wakeups() {
                         self.sampler.sample_now();
                     }
                 }
@@ -222,7 +207,7 @@ impl<'a> Session<'a> {
                 }
                 _ = ticks.tick() => {
                     let progress = self.progress.get();
-                    self.watcher.tick(progress.lost);
+                    self.engine.tick(progress.lost);
                     if shows_status {
                         status::show_live(progress, began.elapsed());
                     }
@@ -230,7 +215,7 @@ impl<'a> Session<'a> {
                 () = &mut deadline, if self.cli.duration.is_some() => return Ok(None),
                 outcome = &mut self.drained => return Ok(Some(outcome.unwrap_or(Err(writer_died())))),
             }
-            if self.cli.pid.is_some() && !self.watcher.follows_any() {
+            if self.cli.pid.is_some() && !self.engine.follows_any() {
                 return Ok(None);
             }
         }

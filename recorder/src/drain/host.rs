@@ -1,7 +1,6 @@
 //! Waits for a CPU, which the probes add up, and the kernel's pressure figures.
 
 use super::capture::text;
-use aya::maps::{HashMap, MapData};
 use ingcap::{Coverage, CpuWait, Missing, Note, Pressure, Rival};
 use ingero_probes as abi;
 use std::cmp::Reverse;
@@ -35,18 +34,9 @@ impl Host {
     }
 
     /// Notes for the period that ends `now`.
-    pub fn sample(
-        &mut self,
-        now: u64,
-        waits: &mut HashMap<MapData, abi::WaitKey, abi::Wait>,
-    ) -> Vec<Note> {
+    pub fn sample(&mut self, now: u64, waits: &[(abi::WaitKey, abi::Wait)]) -> Vec<Note> {
         let period_ns = now.saturating_sub(std::mem::replace(&mut self.sampled, now));
-        let mut taken = Vec::new();
-        for key in Vec::from_iter(waits.keys().flatten().take(4096)) {
-            taken.extend(waits.get(&key, 0).map(|wait| (key, wait)));
-            let _ = waits.remove(&key);
-        }
-        let mut notes = Vec::from_iter(by_thread(&taken, period_ns).map(Note::CpuWait));
+        let mut notes = Vec::from_iter(by_thread(waits, period_ns).map(Note::CpuWait));
 
         let before = std::mem::replace(&mut self.stalls, stalls());
         if let Some((before, after)) = before.zip(self.stalls) {

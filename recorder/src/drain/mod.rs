@@ -1,4 +1,4 @@
-//! The thread that empties the ring and writes the capture.
+//! The thread that empties an engine's ring and writes the capture.
 
 mod allocator;
 mod calls;
@@ -12,8 +12,9 @@ mod stacks;
 
 pub use processes::Details;
 
+use crate::engine::Feed;
 use crate::gpus;
-use crate::kernel::{Feeds, monotonic_ns};
+use crate::kernel::monotonic_ns;
 use crate::status::Progress;
 use capture::Capture;
 use ingcap::Note;
@@ -85,11 +86,16 @@ impl SharedProgress {
 }
 
 /// Runs until [`Message::Stop`], or until the capture cannot be written.
-pub fn run(feeds: Feeds, inbox: Inbox, setup: Setup, progress: &SharedProgress) -> io::Result<()> {
+pub fn run(
+    feed: Box<dyn Feed>,
+    inbox: Inbox,
+    setup: Setup,
+    progress: &SharedProgress,
+) -> io::Result<()> {
     let host = host::Host::new(monotonic_ns());
     let capture = Capture::new(setup)?;
     let mut drain = Drain {
-        feeds,
+        feed,
         inbox,
         capture,
         host,
@@ -106,7 +112,7 @@ pub fn run(feeds: Feeds, inbox: Inbox, setup: Setup, progress: &SharedProgress) 
 }
 
 struct Drain {
-    feeds: Feeds,
+    feed: Box<dyn Feed>,
     inbox: Inbox,
     capture: Capture,
     host: host::Host,
@@ -120,7 +126,7 @@ impl Drain {
         let (mut flushed, mut sampled) = (monotonic_ns(), monotonic_ns());
         while !self.stopped {
             let began = monotonic_ns();
-            let counters = self.feeds.counters.get(&0, 0).unwrap_or(self.counters);
+            let counters = self.feed.counters().unwrap_or(self.counters);
             let records = self.batch()?;
             let caught_up = records < RECORDS_A_BATCH;
             if caught_up {
@@ -130,11 +136,11 @@ impl Drain {
             }
             if self.stopped || began - sampled >= SECOND_NS {
                 sampled = began;
-                for note in self.host.sample(began, &mut self.feeds.waits) {
+                for note in self.host.sample(began, &self.feed.take_waits()) {
                     self.capture.note(if caught_up { began } else { 0 }, note)?;
                 }
             }
-            self.capture.stacks.age(&mut self.feeds, &mut self.capture.writer);
+            self.capture.stacks.age(&mut *self.feed, &mut self.capture.writer);
             if began - flushed >= FLUSH_NS {
                 flushed = began;
                 self.capture.flush()?;
@@ -150,13 +156,10 @@ impl Drain {
 
     /// Gives the number of records taken.
     fn batch(&mut self) -> io::Result<usize> {
-        let mut count = 0;
-        while count < RECORDS_A_BATCH
-            && !self.stopped
-            && let Some(record) = self.feeds.records.next()
-        {
+        let (mut count, mut record) = (0, Vec::new());
+        while count < RECORDS_A_BATCH && !self.stopped && self.feed.next(&mut record) {
             let header: abi::Header = capture::read(&record);
-            self.stopped = deliver(&mut self.inbox, &mut self.capture, header.time)?;
+            self.deliver(header.time)?;
             if !self.stopped {
                 self.capture.record(&header, &record)?;
             }

@@ -4,7 +4,7 @@ use super::capture::read;
 use super::lines::line_at;
 use crate::discover::procfs::Memory;
 use crate::discover::python::Layout;
-use crate::kernel::Feeds;
+use crate::engine::Feed;
 use ingcap::{Frame, StackId, Writer};
 use ingero_probes as abi;
 use rustc_hash::FxHashMap;
@@ -128,7 +128,7 @@ impl Stacks {
     }
 
     /// Keeps memory bounded when a job makes new stacks without end.
-    pub fn age(&mut self, feeds: &mut Feeds, writer: &mut Writer<impl Write>) {
+    pub fn age(&mut self, feed: &mut dyn Feed, writer: &mut Writer<impl Write>) {
         if writer.symbols().count() > self.symbols_kept + MAX_SYMBOLS
             || self.resolved.len() > 4 * MAX_STACKS
         {
@@ -141,19 +141,10 @@ impl Stacks {
             return;
         }
         let generation = self.generation.wrapping_add(1);
-        if feeds.generation.set(0, generation, 0).is_err() {
+        if !feed.begin_generation(generation) {
             return;
         }
         self.generation = generation;
         self.previous = std::mem::take(&mut self.current);
-        purge(&mut feeds.sent_stacks, generation);
-        purge(&mut feeds.sent_codes, generation);
-    }
-}
-
-fn purge<K: aya::Pod>(table: &mut aya::maps::HashMap<aya::maps::MapData, K, u32>, current: u32) {
-    let old = table.iter().flatten().take(1 << 16).filter(|(_, generation)| *generation != current);
-    for (key, _) in Vec::from_iter(old) {
-        let _ = table.remove(&key);
     }
 }

@@ -6,7 +6,6 @@ mod sigpipe;
 
 pub use owner::{Environment, Owner, environment};
 
-use crate::kernel::pause::DeadManSwitch;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
@@ -84,26 +83,28 @@ impl std::error::Error for StartError {}
 pub struct Job(Child);
 
 impl Job {
-    /// `switch` is aimed at the job before its first instruction.
+    pub fn command(words: &[OsString], environment: Environment) -> Command {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).env_clear().envs(environment);
+        command
+    }
+
     pub fn start(
-        command: &[OsString],
+        mut command: Command,
         owner: Option<&Owner>,
-        environment: Environment,
         signals: &Signals,
-        switch: &DeadManSwitch,
     ) -> Result<Self, StartError> {
-        let mut job = Command::new(&command[0]);
-        job.args(&command[1..]).env_clear().envs(environment);
-        let (owner, mask, ends) = (owner.cloned(), signals.inherited_mask, switch.ends());
+        let (owner, mask) = (owner.cloned(), signals.inherited_mask);
         let prepare = move || {
-            DeadManSwitch::aim(ends, getpid().as_raw())?;
             drop_privileges(owner.as_ref())?;
             sigpipe::restore()?;
             Ok(mask.thread_set_mask()?)
         };
         // SAFETY: `prepare` only makes system calls. It takes no lock and allocates nothing.
-        let spawned = unsafe { job.pre_exec(prepare) }.spawn();
-        spawned.map(Self).map_err(|cause| StartError { program: command[0].clone(), cause })
+        let spawned = unsafe { command.pre_exec(prepare) }.spawn();
+        spawned
+            .map(Self)
+            .map_err(|cause| StartError { program: command.get_program().into(), cause })
     }
 
     pub fn pid(&self) -> u32 {

@@ -1,5 +1,6 @@
 //! Loads the probes, attaches them, and hands out their maps.
 
+mod feed;
 mod multi;
 pub mod pause;
 
@@ -102,16 +103,6 @@ pub struct Probes {
     config: Array<MapData, abi::Config>,
 }
 
-/// The maps of the thread that drains.
-pub struct Feeds {
-    pub records: RingBuf<MapData>,
-    pub counters: Array<MapData, abi::Counters>,
-    pub generation: Array<MapData, u32>,
-    pub waits: Table<abi::WaitKey, abi::Wait>,
-    pub sent_stacks: Table<u64, u32>,
-    pub sent_codes: Table<[u64; 2], u32>,
-}
-
 const TRACEPOINTS: [(&str, &str); 6] = [
     ("on_exit", "sched_process_exit"),
     ("on_exec", "sched_process_exec"),
@@ -134,7 +125,7 @@ fn uprobe<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
 
 impl Probes {
     /// Nothing is followed until [`Probes::configure`] says what.
-    pub fn load(buffer_bytes: u32) -> Result<(Self, Feeds)> {
+    pub fn load(buffer_bytes: u32) -> Result<(Self, feed::Maps)> {
         Self::load_unexplained(buffer_bytes).map_err(|error| {
             // A verifier's log runs to megabytes, and its end has the reason.
             let text = format!("{error:#}");
@@ -148,7 +139,7 @@ impl Probes {
         })
     }
 
-    fn load_unexplained(buffer_bytes: u32) -> Result<(Self, Feeds)> {
+    fn load_unexplained(buffer_bytes: u32) -> Result<(Self, feed::Maps)> {
         let btf = Btf::from_sys_fs()?;
         let mut ebpf = EbpfLoader::new()
             .btf(Some(&btf))
@@ -165,14 +156,7 @@ impl Probes {
             program.load(tracepoint, &btf).context(tracepoint)?;
             program.attach().context(tracepoint)?;
         }
-        let feeds = Feeds {
-            records: take(&mut ebpf, "records")?,
-            counters: take(&mut ebpf, "counters")?,
-            generation: take(&mut ebpf, "generations")?,
-            waits: take(&mut ebpf, "waits")?,
-            sent_stacks: take(&mut ebpf, "sent_stacks")?,
-            sent_codes: take(&mut ebpf, "sent_codes")?,
-        };
+        let feed = feed::Maps::take_from(&mut ebpf)?;
         let probes = Self {
             wakeups: take(&mut ebpf, "wakeups")?,
             processes: take(&mut ebpf, "processes")?,
@@ -183,7 +167,7 @@ impl Probes {
             multi,
             ebpf,
         };
-        Ok((probes, feeds))
+        Ok((probes, feed))
     }
 
     pub fn configure(&mut self, change: impl FnOnce(&mut abi::Config)) -> Result<()> {
