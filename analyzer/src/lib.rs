@@ -1,12 +1,13 @@
 //! Explains GPU memory trouble from `.ingcap` captures and PyTorch snapshots.
 //!
 //! Data flows one way, and each module imports only from those before it: `input`, `allocator`,
-//! `timeline`, `simulator`, `whatif`, `findings`, `report`, `render`, `cli`. The supported
-//! interface is the command line and its JSON.
+//! `timeline`, `simulator`, `whatif`, `findings`, `diagnosis`, `report`, `render`, `cli`. The
+//! supported interface is the command line and its JSON.
 
 mod allocator;
 mod cli;
 mod demo;
+mod diagnosis;
 mod export;
 mod findings;
 #[cfg(any(fuzzing, test))]

@@ -1,58 +1,55 @@
 //! Another library's CUDA call failed while PyTorch sat on idle cache.
 
-use super::case::Case;
-use super::culprits::{Culprit, Share, first_location, rank};
-use super::fixes::Fix;
-use super::{Finding, Kind, Severity};
+use super::culprits::{Culprit, Role, Share, rank};
+use super::fixes::{Action, Fix};
+use super::{Evidence, Finding, Severity};
 use crate::timeline::Failure;
-use crate::units::{bytes, counted};
 use crate::whatif::Change;
+use ingcap::Op;
 
-pub(super) fn detect(case: &Case) -> Option<Finding> {
-    let allocator = case.allocator;
+#[derive(Debug, Clone)]
+pub(crate) struct CacheStarvesDriver {
+    pub call: Op,
+    pub size: u64,
+    pub refusals: u64,
+    /// `None` where the layout of most of the cache is unknown, and it may not have been idle.
+    pub releasable: Option<u64>,
+}
+
+pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
+    let history = evidence.history;
     let starved = |failure: &&Failure| {
-        let ledger = allocator.ledger(&failure.mark);
+        let ledger = history.ledger(&failure.mark);
         let idle = ledger.releasable + ledger.pinned + ledger.unknown;
-        case.is_material(idle) && idle + ledger.free.unwrap_or(0) >= failure.event.size
+        evidence.is_material(idle) && idle + ledger.free.unwrap_or(0) >= failure.event.size
     };
-    let failure = allocator.refusals.kept.iter().rfind(starved)?;
-    let ledger = allocator.ledger(&failure.mark);
+    let failure = history.refusals.kept.iter().rfind(starved)?;
+    let ledger = history.ledger(&failure.mark);
     let (idle, call) = (ledger.releasable + ledger.pinned, &failure.event);
-    let fatal = allocator.fatal().is_some_and(|fatal| fatal.mark.at == failure.mark.at);
-    let (amount, held) = match ledger.unknown > idle {
-        true => (ledger.unknown + idle, "that may have been idle"),
-        false => (idle, "of idle cache"),
+    let fatal = history.fatal().is_some_and(|fatal| fatal.mark.at == failure.mark.at);
+    let laid_out = ledger.unknown <= idle;
+    let cause = CacheStarvesDriver {
+        call: call.op,
+        size: call.size,
+        refusals: history.refusals.count,
+        releasable: laid_out.then_some(ledger.releasable),
     };
-    let title = format!("{} failed while PyTorch held {} {held}", call.op.name(), bytes(amount));
     let severity = if fatal { Severity::High } else { Severity::Medium };
-    let mut finding = Finding::new(Kind::CacheStarvesDriver, severity, amount, title);
-    finding.culprits = vec![Culprit::new(case.timeline, "refused", Share::from(call))];
+    let amount = if laid_out { idle } else { ledger.unknown + idle };
+    let mut finding = Finding::new(evidence, cause, severity, amount);
+    finding.culprits = vec![Culprit::new(evidence.timeline, Role::Refused, Share::from(call))];
     if fatal {
-        let idle =
-            case.at_fatal_or_peak.segments.iter().map(|view| {
-                Share::one(view.segment.stack, view.holes().map(|hole| hole.size).sum())
-            });
+        let idle = (evidence.at_fatal_or_peak.segments.iter())
+            .map(|view| Share::one(view.segment.stack, view.holes().map(|hole| hole.size).sum()));
         finding.related =
-            rank(case.timeline, "idle in segments created", idle.filter(|share| share.bytes > 0));
+            rank(evidence.timeline, Role::IdleInSegments, idle.filter(|share| share.bytes > 0));
     }
-    let line = first_location(&finding.culprits);
-    finding.root = format!(
-        "{line} asked CUDA for {} directly. PyTorch releases its cache only when a request of its own fails, so it never knew.",
-        bytes(call.size)
-    );
-    finding.effect = format!(
-        "{} refused in all, with no message from PyTorch. At this one, {} of the cache could have been released.",
-        counted(allocator.refusals.count, "call"),
-        if ledger.unknown > idle { "an unknown part".into() } else { bytes(ledger.releasable) },
-    );
     let enough = ledger.releasable + ledger.free.unwrap_or(0) >= call.size;
-    finding.fixes.push(match enough || ledger.unknown > idle {
-        true if fatal => Fix::change(format!("Call torch.cuda.empty_cache() before {line}."), Change::EmptyCacheFirst),
-        true => Fix::advice(format!("Call torch.cuda.empty_cache() before {line}.")),
-        false => Fix::advice(format!("Make the call at {line} earlier, before the cache grows. Too much of it is pinned for empty_cache() to be enough.")),
-    });
-    finding.fixes.push(Fix::advice(
-        "Leave room for that library with torch.cuda.set_per_process_memory_fraction().",
-    ));
+    let first = match enough || !laid_out {
+        true if fatal => Fix::change(Action::EmptyCacheFirst, Change::EmptyCacheFirst),
+        true => Fix::advice(Action::EmptyCacheFirst),
+        false => Fix::advice(Action::CallEarlier),
+    };
+    finding.fixes = vec![first.at(finding.line()), Fix::advice(Action::LeaveRoom)];
     Some(finding)
 }

@@ -1,20 +1,21 @@
 //! Adds up bytes by the line of the user's code that caused them.
 
-use crate::timeline::{BlockView, Timeline, sites};
+use crate::timeline::{BlockView, CallSite, Load, Timeline, sites};
 use ingcap::{Event, Frame, StackId, StringId};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// How many culprits a finding lists.
 const LISTED: usize = 5;
+/// A culprit this many times smaller than the first would only distract.
+const NEGLIGIBLE: u64 = 100;
 
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Culprit {
     pub bytes: u64,
     /// The tensors, segments or calls behind `bytes`.
     pub count: u64,
-    /// What `bytes` measures.
-    pub role: &'static str,
+    pub role: Role,
     /// The file name of the native library that made the calls.
     pub library: Option<String>,
     /// Innermost first. Where several stacks share the user's lines, the heaviest.
@@ -23,17 +24,38 @@ pub(crate) struct Culprit {
     pub blamed: Option<usize>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub(crate) struct Place {
     pub file: String,
     pub line: u32,
     pub function: String,
 }
 
-impl std::fmt::Display for Place {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "{}:{} in {}", self.file, self.line, self.function)
-    }
+/// What a culprit's bytes measure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Live,
+    AskedFor,
+    Refused,
+    Allocated,
+    Released,
+    Kept,
+    Held,
+    Pending,
+    Stranded,
+    Rounding,
+    FreedAtOnce,
+    IdleInSegments,
+    SlowestCalls,
+}
+
+/// What tells one call site from another at a glance. Files are without their folders.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Location {
+    pub line: Option<(String, u32)>,
+    /// The innermost line is often a small helper, so its caller is named too.
+    pub caller: Option<(String, u32)>,
+    pub library: Option<String>,
 }
 
 /// Some memory, and who asked for it.
@@ -63,8 +85,14 @@ impl From<&Event> for Share {
     }
 }
 
+impl From<(&CallSite, &Load)> for Share {
+    fn from((site, load): (&CallSite, &Load)) -> Self {
+        Self { stack: site.stack, library: site.library, bytes: load.bytes, count: load.calls }
+    }
+}
+
 impl Culprit {
-    pub fn new(timeline: &Timeline, role: &'static str, share: Share) -> Self {
+    pub fn new(timeline: &Timeline, role: Role, share: Share) -> Self {
         let frames = timeline.frames(share.stack);
         let place =
             |f: &Frame| Place { file: f.file.into(), line: f.line, function: f.function.into() };
@@ -90,29 +118,22 @@ impl Culprit {
             .map(|(_, place)| place)
     }
 
-    /// The line to blame with its caller, since the innermost line is often a small helper.
-    pub fn location(&self) -> String {
+    pub fn site(&self) -> Location {
         let short = |place: &Place| {
-            format!("{}:{}", place.file.rsplit(['/', '\\']).next().unwrap_or(""), place.line)
+            (place.file.rsplit(['/', '\\']).next().unwrap_or("").to_owned(), place.line)
         };
         let mut lines = self.lines().map(short);
-        let Some(line) = lines.next() else {
-            return self.library.clone().unwrap_or_else(|| "code with no recorded stack".into());
-        };
+        let line = lines.next();
         // A comprehension is called from its own line.
-        match (lines.find(|caller| *caller != line), &self.library) {
-            (Some(caller), Some(library)) => format!("{line} (from {caller}, via {library})"),
-            (Some(caller), None) => format!("{line} (from {caller})"),
-            (None, Some(library)) => format!("{line} (via {library})"),
-            (None, None) => line,
-        }
+        let caller = lines.find(|caller| Some(caller) != line.as_ref());
+        Location { line, caller, library: self.library.clone() }
     }
 }
 
 /// Merges the shares whose stacks pass through the same lines of the user's code. Largest first.
 pub(crate) fn by_line(
     timeline: &Timeline,
-    role: &'static str,
+    role: Role,
     shares: impl IntoIterator<Item = impl Into<Share>>,
     most: usize,
 ) -> Vec<Culprit> {
@@ -142,19 +163,14 @@ pub(crate) fn by_line(
     shares.into_iter().take(most).map(|share| Culprit::new(timeline, role, share)).collect()
 }
 
-/// The few culprits that a finding lists. Those under 1% of the first are left out.
+/// The few culprits that a finding lists.
 pub(super) fn rank(
     timeline: &Timeline,
-    role: &'static str,
+    role: Role,
     shares: impl IntoIterator<Item = impl Into<Share>>,
 ) -> Vec<Culprit> {
     let mut culprits = by_line(timeline, role, shares, LISTED);
-    let least = culprits.first().map_or(0, |first| first.bytes / 100);
+    let least = culprits.first().map_or(0, |first| first.bytes / NEGLIGIBLE);
     culprits.retain(|culprit| culprit.bytes >= least);
     culprits
-}
-
-/// Where the first culprit is, for a sentence.
-pub(super) fn first_location(culprits: &[Culprit]) -> String {
-    culprits.first().map_or("code that the capture does not show".into(), Culprit::location)
 }

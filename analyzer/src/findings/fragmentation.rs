@@ -1,158 +1,156 @@
 //! Enough memory was idle, but in pieces that were each too small.
 
-use super::case::{Case, Crisis, Outcome};
-use super::culprits::{Culprit, Share, first_location, rank};
-use super::fixes::Fix;
-use super::{Finding, Kind, stream_pools};
-use crate::timeline::{History, Mark, SegmentView};
-use crate::units::bytes;
+use super::culprits::{Culprit, Role, Share, rank};
+use super::evidence::{Aftermath, Shortfall};
+use super::fixes::{Action, Fix};
+use super::{Evidence, Finding, stream_pools};
+use crate::timeline::{BlockView, History, Mark, SegmentView};
 use ingcap::Op;
 
-pub(super) fn detect(case: &Case) -> Option<Finding> {
-    let crisis = case.crisis.as_ref().filter(|crisis| crisis.is_tensor())?;
-    if stream_pools::detect(case).is_some() {
+/// Healthy jobs keep a few percent of their cache pinned, so a smaller share has no onset.
+const ORDINARY_SHARE: f64 = 0.05;
+/// It began when pinned memory first stayed above one part in this many of its final size.
+const ONSET: u64 = 10;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Fragmentation {
+    /// In segments that were made before the capture began.
+    Unseen,
+    Seen {
+        source: Source,
+        idle: u64,
+        widest_hole: u64,
+        largest_usable: u64,
+        /// A block was large enough, and the allocator's settings kept it from being used.
+        withheld: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Source {
+    Rounding(u64),
+    /// Live tensors pin the segments.
+    Pins,
+    /// Segments made for earlier requests do not fit later ones.
+    Shapes,
+}
+
+pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
+    let shortfall = evidence.shortfall.as_ref().filter(|shortfall| shortfall.is_tensor())?;
+    if stream_pools::detect(evidence).is_some() {
         return None;
     }
-    let both = [in_older_segments(case, crisis), in_known_segments(case, crisis)];
+    let both = [in_older_segments(evidence, shortfall), in_known_segments(evidence, shortfall)];
     both.into_iter().flatten().max_by_key(|finding| finding.bytes)
 }
 
 /// PyTorch gives back all that it can before an OOM, so what its totals show as idle was pinned.
-fn in_older_segments(case: &Case, crisis: &Crisis) -> Option<Finding> {
-    let ledger = &crisis.ledger;
-    if crisis.outcome == Outcome::Retried || ledger.unknown == 0 {
+fn in_older_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Finding> {
+    let ledger = &shortfall.ledger;
+    if shortfall.aftermath == Aftermath::Retried || ledger.unknown == 0 {
         return None;
     }
-    let idle = ledger.unknown + ledger.pinned;
-    let title =
-        format!("{} was idle, but PyTorch could neither use it nor give it back", bytes(idle));
-    let mut finding = Finding::new(Kind::Fragmentation, case.blame(ledger.unknown)?, idle, title);
-    finding.root = "The capture never saw those segments being made, so it does not show what pins them. They may also belong to other streams or to private pools.".into();
-    finding.effect = case.consequence();
-    finding.fixes = vec![
-        Fix::settings(),
-        Fix::advice("Record the job from its start, to see the layout and test a setting."),
-    ];
+    let severity = evidence.severity_of(ledger.unknown)?;
+    let mut finding =
+        Finding::new(evidence, Fragmentation::Unseen, severity, ledger.unknown + ledger.pinned);
+    finding.fixes = vec![Fix::settings(), Fix::advice(Action::RecordLayout)];
     Some(finding)
 }
 
-fn in_known_segments(case: &Case, crisis: &Crisis) -> Option<Finding> {
-    let segments =
-        || crisis.moment.segments.iter().filter(|view| view.segment.pool == crisis.request.pool);
-    let idle: u64 = segments().map(|view| stranded(crisis, view)).sum();
-    let largest = crisis.moment.largest_usable(crisis.request);
+fn in_known_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Finding> {
+    let Shortfall { request, moment, .. } = shortfall;
+    let segments = || moment.segments.iter().filter(|view| view.segment.pool == request.pool);
+    let idle: u64 = segments().map(|view| stranded(shortfall, view)).sum();
+    let largest_usable = moment.largest_usable(request);
+    let withheld = largest_usable >= request.size;
     // Moving idle pages is how an expandable segment avoids fragmentation.
-    let remapped = crisis.request.op == Op::SegmentMap;
-    if crisis.outcome == Outcome::Retried && (remapped || largest >= crisis.request.size) {
+    let remapped = request.op == Op::SegmentMap;
+    if shortfall.aftermath == Aftermath::Retried && (remapped || withheld) {
         return None;
     }
     // Rounding is the other way in which the allocator wastes memory, and settings can swell it.
     let rounding =
-        Some(crisis.ledger.rounding).filter(|&amount| case.is_material(amount)).unwrap_or(0);
-    let severity = case.blame(idle + rounding)?;
-    let widest = segments().flat_map(SegmentView::holes).map(|hole| hole.size).max().unwrap_or(0);
+        Some(shortfall.ledger.rounding).filter(|&lost| evidence.is_material(lost)).unwrap_or(0);
+    let severity = evidence.severity_of(idle + rounding)?;
+    let widest_hole = moment.largest_hole(|view| view.segment.pool == request.pool);
+    let mostly_pinned = segments().map(|view| view.pinned).sum::<u64>() * 2 >= idle;
+    let source = match (rounding > idle, mostly_pinned) {
+        (true, _) => Source::Rounding(rounding),
+        (false, true) => Source::Pins,
+        (false, false) => Source::Shapes,
+    };
 
-    let (idle_text, widest) = (bytes(idle), bytes(widest));
-    let title = match (rounding > idle, crisis.outcome) {
-        (true, _) => format!("{} was lost to rounding of tensor sizes", bytes(rounding)),
-        (false, Outcome::Retried) => {
-            format!("Cached blocks were too small for new requests, with {idle_text} idle")
-        }
-        (false, _) => {
-            format!("{idle_text} was idle, but live tensors cut it into pieces of {widest} at most")
-        }
-    };
-    let mut finding = Finding::new(Kind::Fragmentation, severity, idle + rounding, title);
-    let pins = pinning(case, segments());
-    let creators = creators(case, crisis, segments());
-    let pinned: u64 = segments().map(|view| view.pinned).sum();
-    finding.since_ns = onset_ns(
-        case.allocator,
-        &Mark { at: crisis.moment.at, counters: crisis.moment.counters, direct: 0 },
-    );
+    let cause = Fragmentation::Seen { source, idle, widest_hole, largest_usable, withheld };
+    let mut finding = Finding::new(evidence, cause, severity, idle + rounding);
+    finding.since_ns =
+        onset_ns(evidence.history, &Mark { at: moment.at, counters: moment.counters, direct: 0 });
     finding.fixes.push(Fix::settings());
-    if rounding > idle {
-        let padded =
-            crisis.moment.live().map(|b| Share::one(b.tensor.stack, b.size - b.tensor.requested));
-        finding.culprits = rank(case.timeline, "of rounding", padded);
-        finding.root = format!(
-            "Tensors from {} take larger blocks than they ask for.",
-            first_location(&finding.culprits)
-        );
-    } else if pinned * 2 >= idle {
-        finding.root = format!(
-            "Tensors from {} have been pinning large segments{}. Those were created for {}, and can only go back to the driver whole.",
-            first_location(&pins),
-            case.since(finding.since_ns),
-            first_location(&creators),
-        );
-        finding.fixes.push(Fix::advice(format!(
-            "Allocate the long-lived tensors of {} before the large short-lived ones, or move them to the CPU.",
-            first_location(&pins)
-        )));
-        (finding.culprits, finding.related) = (pins, creators);
-    } else {
-        finding.root = format!(
-            "Segments made for earlier requests from {} do not fit later ones.",
-            first_location(&creators)
-        );
-        finding
-            .fixes
-            .push(Fix::advice("Pad inputs to a few fixed sizes, or run the largest first."));
-        (finding.culprits, finding.related) = (creators, pins);
+    let (pins, creators) =
+        (pinning(evidence, segments()), creators(evidence, shortfall, segments()));
+    match source {
+        Source::Rounding(_) => {
+            let padded =
+                moment.live().map(|b| Share::one(b.tensor.stack, b.size - b.tensor.requested));
+            finding.culprits = rank(evidence.timeline, Role::Rounding, padded);
+        }
+        Source::Pins => {
+            (finding.culprits, finding.related) = (pins, creators);
+            finding.fixes.push(Fix::advice(Action::AllocateFirst).at(finding.line()));
+        }
+        Source::Shapes => {
+            (finding.culprits, finding.related) = (creators, pins);
+            finding.fixes.push(Fix::advice(Action::PadInputs));
+        }
     }
-    let blocked = match largest >= crisis.request.size {
-        true => "but the allocator's settings kept it from being used",
-        false => "too small for the request",
-    };
-    finding.effect = format!(
-        "{} The largest usable free block was {}, {blocked}.",
-        case.consequence(),
-        bytes(largest)
-    );
     Some(finding)
 }
 
 /// A segment's idle bytes that did not help. Before a retry, even releasable ones did not.
-pub(super) fn stranded(crisis: &Crisis, view: &SegmentView) -> u64 {
-    match crisis.outcome {
-        Outcome::Retried => view.holes().map(|hole| hole.size).sum(),
-        Outcome::Fatal | Outcome::Caught => view.pinned,
+pub(super) fn stranded(shortfall: &Shortfall, view: &SegmentView) -> u64 {
+    match shortfall.aftermath {
+        Aftermath::Retried => view.holes().map(|hole| hole.size).sum(),
+        Aftermath::Fatal | Aftermath::Caught => view.pinned,
     }
 }
 
-/// The tensors that pin segments. Those that pin one segment share its idle bytes equally.
+/// The tensors that pin segments, each with an equal share of its segment's idle bytes.
+pub(crate) fn pins<'a>(
+    segments: impl Iterator<Item = &'a SegmentView>,
+) -> impl Iterator<Item = (&'a BlockView, u64)> {
+    segments.filter(|view| view.pinned > 0).flat_map(|view| {
+        let each = view.pinned / view.pins().count().max(1) as u64;
+        view.pins().map(move |block| (block, each))
+    })
+}
+
 pub(super) fn pinning<'a>(
-    case: &Case,
+    evidence: &Evidence,
     segments: impl Iterator<Item = &'a SegmentView>,
 ) -> Vec<Culprit> {
-    let shares = segments.filter(|view| view.pinned > 0).flat_map(|view| {
-        let each = view.pinned / view.pins().count().max(1) as u64;
-        view.pins().map(move |block| Share::one(block.tensor.stack, each))
-    });
-    rank(case.timeline, "stranded", shares)
+    let shares = pins(segments).map(|(block, stranded)| Share::one(block.tensor.stack, stranded));
+    rank(evidence.timeline, Role::Stranded, shares)
 }
 
 pub(super) fn creators<'a>(
-    case: &Case,
-    crisis: &Crisis,
+    evidence: &Evidence,
+    shortfall: &Shortfall,
     segments: impl Iterator<Item = &'a SegmentView>,
 ) -> Vec<Culprit> {
-    let shares = segments.map(|view| Share::one(view.segment.stack, stranded(crisis, view)));
-    rank(case.timeline, "idle in segments created", shares.filter(|share| share.bytes > 0))
+    let shares = segments.map(|view| Share::one(view.segment.stack, stranded(shortfall, view)));
+    rank(evidence.timeline, Role::IdleInSegments, shares.filter(|share| share.bytes > 0))
 }
 
-/// When pinned memory last stood under a tenth of its size at `mark`, if that size is worth noting.
-pub(crate) fn onset_ns(allocator: &History, mark: &Mark) -> Option<u64> {
-    if mark.counters.fragmentation() < 0.05 {
+/// When the memory that is pinned at `mark` began to rise, if there is enough to be worth noting.
+pub(crate) fn onset_ns(history: &History, mark: &Mark) -> Option<u64> {
+    if mark.counters.fragmentation() < ORDINARY_SHARE {
         return None;
     }
-    let before = allocator.series.iter().rev().skip_while(|sample| sample.start > mark.at);
+    let low = mark.counters.pinned / ONSET;
+    let before = history.series.iter().rev().skip_while(|sample| sample.start > mark.at);
     let mut later_start = mark.at.time_ns;
     for sample in before {
-        if sample.min_pinned <= mark.counters.pinned / 10 {
-            let rose_within = sample.last.pinned > mark.counters.pinned / 10;
-            return Some(if rose_within { sample.start.time_ns } else { later_start });
+        if sample.min_pinned <= low {
+            return Some(if sample.last.pinned > low { sample.start.time_ns } else { later_start });
         }
         later_start = sample.start.time_ns;
     }

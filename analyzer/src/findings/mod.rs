@@ -1,69 +1,89 @@
-//! One small detector for each cause. Each reads a [`Case`] and gives at most one finding.
+//! One small detector for each cause. Each reads the [`Evidence`] and gives at most one finding:
+//! figures, culprits and fixes, and no sentences.
 
-mod cache_starves_driver;
-mod capacity;
-mod case;
-mod churn;
+pub(crate) mod cache_starves_driver;
+pub(crate) mod capacity;
+pub(crate) mod churn;
 mod culprits;
-mod fixes;
-mod fraction_cap;
-mod fragmentation;
-mod growth;
-mod host_contention;
-mod leak;
-mod other_processes;
-mod outside_allocator;
-mod pending_frees;
-mod private_pools;
-mod sawtooth;
-mod stream_pools;
+mod evidence;
+pub(crate) mod fixes;
+pub(crate) mod fraction_cap;
+pub(crate) mod fragmentation;
+pub(crate) mod growth;
+pub(crate) mod host_contention;
+pub(crate) mod leak;
+pub(crate) mod other_processes;
+pub(crate) mod outside_allocator;
+pub(crate) mod pending_frees;
+pub(crate) mod private_pools;
+pub(crate) mod sawtooth;
+pub(crate) mod stream_pools;
 #[cfg(test)]
 mod tests;
+mod weigh;
 
-pub(crate) use case::Case;
-pub(crate) use culprits::{Culprit, Share, by_line};
-pub(crate) use fixes::{Fix, OWN_SETTINGS, export, leave_untested, test_fixes};
-pub(crate) use fragmentation::onset_ns;
-pub(crate) use host_contention::killed;
+pub(crate) use culprits::{Culprit, Location, Place, Role, Share, by_line};
+pub(crate) use evidence::{Consequence, Evidence};
+pub(crate) use fixes::Fix;
+pub(crate) use weigh::detect;
 
 use serde::Serialize;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-#[serde(into = "&str")]
-pub(crate) enum Kind {
-    Fragmentation,
-    StreamPools,
-    PendingFrees,
-    PrivatePools,
-    Leak,
-    Sawtooth,
-    Capacity,
-    FractionCap,
-    OutsideAllocator,
-    CacheStarvesDriver,
-    OtherProcesses,
-    Churn,
-    HostContention,
+/// Lists each cause once: its module, and the type of the figures that the module's `detect` gives.
+macro_rules! causes {
+    ($($module:ident::$cause:ident),* $(,)?) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+        #[serde(into = "&str")]
+        pub(crate) enum Kind {
+            $($cause),*
+        }
+
+        /// A kind, with the figures that show it.
+        #[derive(Debug, Clone)]
+        pub(crate) enum Cause {
+            $($cause($module::$cause)),*
+        }
+
+        const DETECTORS: &[fn(&Evidence) -> Option<Finding>] = &[$($module::detect),*];
+
+        impl Cause {
+            fn kind(&self) -> Kind {
+                match self {
+                    $(Self::$cause(_) => Kind::$cause),*
+                }
+            }
+        }
+
+        impl From<Kind> for &'static str {
+            fn from(kind: Kind) -> Self {
+                match kind {
+                    $(Kind::$cause => stringify!($module)),*
+                }
+            }
+        }
+
+        $(impl From<$module::$cause> for Cause {
+            fn from(figures: $module::$cause) -> Self {
+                Self::$cause(figures)
+            }
+        })*
+    };
 }
 
-impl From<Kind> for &'static str {
-    fn from(kind: Kind) -> Self {
-        match kind {
-            Kind::Fragmentation => "fragmentation",
-            Kind::StreamPools => "stream_pools",
-            Kind::PendingFrees => "pending_frees",
-            Kind::PrivatePools => "private_pools",
-            Kind::Leak => "leak",
-            Kind::Sawtooth => "sawtooth",
-            Kind::Capacity => "capacity",
-            Kind::FractionCap => "fraction_cap",
-            Kind::OutsideAllocator => "outside_allocator",
-            Kind::CacheStarvesDriver => "cache_starves_driver",
-            Kind::OtherProcesses => "other_processes",
-            Kind::Churn => "churn",
-            Kind::HostContention => "host_contention",
-        }
-    }
+causes! {
+    fragmentation::Fragmentation,
+    stream_pools::StreamPools,
+    pending_frees::PendingFrees,
+    private_pools::PrivatePools,
+    leak::Leak,
+    sawtooth::Sawtooth,
+    capacity::Capacity,
+    fraction_cap::FractionCap,
+    outside_allocator::OutsideAllocator,
+    cache_starves_driver::CacheStarvesDriver,
+    other_processes::OtherProcesses,
+    churn::Churn,
+    host_contention::HostContention,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, clap::ValueEnum)]
@@ -87,109 +107,62 @@ impl From<Severity> for &'static str {
     }
 }
 
-/// A cause, as a chain: root, effect, what compounded it, and fixes.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone)]
 pub(crate) struct Finding {
     pub kind: Kind,
+    pub cause: Cause,
     pub severity: Severity,
-    /// The cause as one clause, without a full stop.
-    pub title: String,
     /// The memory that the cause accounts for. It orders findings of one severity.
     pub bytes: u64,
-    pub root: String,
     pub since_ns: Option<u64>,
-    pub effect: String,
-    pub compounding: Vec<String>,
+    /// Whether times are real, and not just an order.
+    pub timed: bool,
+    pub consequence: Consequence,
+    /// The other causes that made this one worse.
+    pub compounded_by: Vec<Finding>,
+    pub host_memory_stalls: Option<host_contention::Stalls>,
     pub culprits: Vec<Culprit>,
     /// Lines that took part without being to blame, such as those that created pinned segments.
     pub related: Vec<Culprit>,
     pub fixes: Vec<Fix>,
     /// The memory piles up, so it would have used up any room.
-    #[serde(skip)]
     grows: bool,
 }
 
 impl Finding {
-    fn new(kind: Kind, severity: Severity, bytes: u64, title: String) -> Self {
+    fn new(evidence: &Evidence, cause: impl Into<Cause>, severity: Severity, bytes: u64) -> Self {
         Self {
-            kind,
+            timed: evidence.is_timed(),
+            consequence: evidence.consequence(),
+            ..Self::bare(cause.into(), severity, bytes)
+        }
+    }
+
+    /// A finding that concerns no allocator.
+    fn bare(cause: Cause, severity: Severity, bytes: u64) -> Self {
+        Self {
+            kind: cause.kind(),
+            cause,
             severity,
-            title,
             bytes,
-            root: String::new(),
             since_ns: None,
-            effect: String::new(),
-            compounding: Vec::new(),
+            timed: true,
+            consequence: Consequence::Nothing,
+            compounded_by: Vec::new(),
+            host_memory_stalls: None,
             culprits: Vec::new(),
             related: Vec::new(),
             fixes: Vec::new(),
             grows: false,
         }
     }
-}
 
-/// Everything wrong with one allocator, most important first. Fixes are not yet tested.
-pub(crate) fn detect(case: &Case) -> Vec<Finding> {
-    let detectors = [
-        fraction_cap::detect,
-        cache_starves_driver::detect,
-        fragmentation::detect,
-        stream_pools::detect,
-        pending_frees::detect,
-        private_pools::detect,
-        leak::detect,
-        sawtooth::detect,
-        outside_allocator::detect,
-        other_processes::detect,
-        churn::detect,
-        host_contention::detect,
-    ];
-    let mut findings: Vec<Finding> = detectors.iter().filter_map(|detect| detect(case)).collect();
-    // Plain shortage is what remains when nothing else explains the trouble.
-    findings.extend(capacity::detect(case, &findings));
-    if case.timeline.lacks_totals(case.allocator) {
-        findings.retain(|f| matches!(f.kind, Kind::Leak | Kind::Sawtooth | Kind::PendingFrees));
-    }
-    // These two refuse a request that the GPU could have served, so the rest only follows from them.
-    // A leak is the exception: it would have reached any cap, and outgrown a smaller cache.
-    let leaks = findings.iter().filter(|f| f.grows && f.severity == Severity::High);
-    let leaked = leaks.map(|f| f.bytes).max().unwrap_or(0);
-    let outgrown = |finding: &Finding| match finding.kind {
-        Kind::FractionCap => leaked > 0,
-        Kind::CacheStarvesDriver => leaked > finding.bytes,
-        _ => false,
-    };
-    let refuses = |finding: &Finding| {
-        matches!(finding.kind, Kind::FractionCap | Kind::CacheStarvesDriver) && !outgrown(finding)
-    };
-    for finding in findings.iter_mut().filter(|finding| outgrown(finding)) {
-        finding.severity = Severity::Medium;
-    }
-    findings.sort_by_key(|f| std::cmp::Reverse((f.severity, refuses(f), f.bytes)));
-
-    // Any of several causes may have been the last straw, but a much smaller one only compounds.
-    if let [first, rest @ ..] = findings.as_mut_slice() {
-        for minor in
-            rest.iter_mut().filter(|finding| refuses(first) || finding.bytes < first.bytes / 2)
-        {
-            minor.severity = minor.severity.min(Severity::Medium);
-        }
+    /// Where the first culprit is.
+    pub fn line(&self) -> Option<Location> {
+        self.culprits.first().map(Culprit::site)
     }
 
-    let summaries: Vec<_> =
-        findings.iter().map(|f| (f.kind, f.severity, f.title.clone())).collect();
-    if let Some(first) = findings.first_mut() {
-        let others = summaries[1..].iter().filter(|(_, severity, _)| *severity > Severity::Low);
-        first.compounding = others.map(|(_, _, title)| format!("{title}.")).collect();
-        // Whatever the cause, people will ask whether a setting would do.
-        if case.fatal().is_some_and(|crisis| crisis.is_tensor())
-            && !first.fixes.iter().any(Fix::is_settings)
-        {
-            first.fixes.push(Fix::settings());
-        }
-        if first.kind != Kind::HostContention {
-            first.compounding.extend(host_contention::memory_pressure(case));
-        }
+    pub fn is_serious(&self) -> bool {
+        self.severity > Severity::Low
     }
-    findings
 }

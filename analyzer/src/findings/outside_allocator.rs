@@ -1,93 +1,81 @@
 //! Another library in the same process holds memory that PyTorch cannot see.
 
-use super::case::Case;
-use super::culprits::{first_location, rank};
-use super::fixes::Fix;
-use super::growth::Growth;
-use super::{Finding, Kind, Severity, leak};
-use crate::units::{GIB, MIB, bytes, counted, percent, ratio};
+use super::culprits::{Culprit, Role, rank};
+use super::evidence::WORTH_KNOWING;
+use super::fixes::{Action, Fix};
+use super::growth::{Growth, Outlook};
+use super::{Evidence, Finding, Severity, leak};
+use crate::units::{GIB, ratio};
 
-/// CUDA's context, kernels and library handles take up to about this much in any job.
-const CONTEXT: u64 = GIB;
+/// CUDA's context, kernels and library handles take one part in this many of a small card,
+const CONTEXT_PART: u64 = 8;
+/// and between these amounts on any.
+const CONTEXT: (u64, u64) = (GIB, 2 * GIB);
 
-pub(super) fn detect(case: &Case) -> Option<Finding> {
-    if !case.allocator.has_tensors && case.allocator.own_calls == 0 {
-        return None;
-    }
-    recorded(case).or_else(|| unseen(case))
+#[derive(Debug, Clone)]
+pub(crate) enum OutsideAllocator {
+    /// `pile` is how many of the allocations piled up without a free, and where that leads.
+    Recorded { allocations: u64, pile: Option<(u64, Outlook)> },
+    /// It is missing from the GPU, and no recorded call took it.
+    Missing { gpu_bytes: u64, in_this_process: bool },
+    /// The GPU's size is unknown, but PyTorch could get less than it once had.
+    RoomShrank { from: u64, to: u64 },
 }
 
-/// Memory that recorded CUDA calls allocated.
-fn recorded(case: &Case) -> Option<Finding> {
-    let moment = case.crisis.as_ref().map_or(&case.at_last_request, |crisis| &crisis.moment);
-    let direct: u64 = moment.direct.iter().map(crate::timeline::resident).sum();
-    let growth = Growth::of_calls(case);
-    let growing = growth.bytes >= MIB;
-    let in_use = direct + moment.counters.allocated;
-    let severity = (case.blame(direct))
-        .max(growing.then(|| leak::severity(case, &growth, in_use).unwrap_or(Severity::Low)))
-        .max((ratio(direct, case.scale()) >= 0.25).then_some(Severity::Low))?;
+pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
+    if !evidence.history.has_tensors && evidence.history.own_calls == 0 {
+        return None;
+    }
+    recorded(evidence).or_else(|| unseen(evidence))
+}
 
-    let calls = counted(moment.direct.len() as u64, "CUDA allocation");
-    let title = format!("{} was held outside PyTorch's allocator, in {calls}", bytes(direct));
-    let mut finding = Finding::new(Kind::OutsideAllocator, severity, direct, title);
-    finding.culprits = rank(case.timeline, "held", &moment.direct);
+fn recorded(evidence: &Evidence) -> Option<Finding> {
+    let moment = evidence.at_shortfall_or_last_request();
+    let direct: u64 = moment.direct.iter().map(crate::timeline::resident).sum();
+    let growth = Growth::of_calls(evidence);
+    let growing = growth.bytes >= leak::SMALLEST;
+    let in_use = direct + moment.counters.allocated;
+    let severity = (evidence.severity_of(direct))
+        .max(growing.then(|| leak::severity(evidence, &growth, in_use).unwrap_or(Severity::Low)))
+        .max((ratio(direct, evidence.scale()) >= WORTH_KNOWING).then_some(Severity::Low))?;
+
+    let cause = OutsideAllocator::Recorded {
+        allocations: moment.direct.len() as u64,
+        pile: growing.then(|| (growth.blocks, growth.outlook(evidence))),
+    };
+    let mut finding = Finding::new(evidence, cause, severity, direct);
+    finding.culprits = rank(evidence.timeline, Role::Held, &moment.direct);
     finding.since_ns = moment.direct.iter().map(|call| call.time_ns).min();
-    let line = first_location(&finding.culprits);
-    finding.root = format!(
-        "{line} has allocated straight from CUDA{}. PyTorch's counters and empty_cache() do not reach that memory.",
-        case.since(finding.since_ns)
-    );
-    finding.effect = case.consequence();
     finding.grows = growth.bytes > direct / 2;
     if growing {
-        let never_freed = counted(growth.blocks, "allocation");
-        finding.effect +=
-            &format!(" {never_freed} piled up without a free. {}", growth.outlook(case));
-        let leaking = first_location(&rank(case.timeline, "held", growth.shares.iter().copied()));
-        finding.fixes.push(Fix::advice(format!("Free what {leaking} allocates.")));
+        let leaking = rank(evidence.timeline, Role::Held, growth.shares.iter().copied());
+        finding.fixes.push(Fix::advice(Action::Free).at(leaking.first().map(Culprit::site)));
     }
-    finding.fixes.push(Fix::advice(
-        "Make that library allocate through PyTorch (torch.cuda.caching_allocator_alloc), or cap its own pool, so that the two do not each keep their peak.",
-    ));
+    finding.fixes.push(Fix::advice(Action::ShareAllocator));
     Some(finding)
 }
 
-/// Memory that is missing from the GPU, though no recorded call took it.
-fn unseen(case: &Case) -> Option<Finding> {
-    let crisis = case.crisis.as_ref().filter(|_| !case.process.uses_driver_pool())?;
-    let ledger = &crisis.ledger;
+fn unseen(evidence: &Evidence) -> Option<Finding> {
+    let shortfall = evidence.shortfall.as_ref().filter(|_| !evidence.process.uses_driver_pool())?;
+    let ledger = &shortfall.ledger;
     let room = ledger.reserved() + ledger.free?;
-    let earlier_peak = &case.allocator.peak_reserved;
-    let (amount, whose, evidence) = match (ledger.total, ledger.outside) {
-        (Some(total), outside) => {
-            let amount = outside.map_or(ledger.unattributed, |outside| outside - ledger.direct);
-            let whose =
-                if outside.is_some() { "by this process" } else { "by another library or process" };
-            let evidence = format!(
-                "That is {} of the GPU, and no recorded call allocated it.",
-                percent(amount, total)
-            );
-            let least = (total / 8).clamp(CONTEXT, 2 * CONTEXT);
-            (Some(amount).filter(|&amount| amount > least)?, whose, evidence)
+    let earlier_peak = &evidence.history.peak_reserved;
+    let (amount, cause) = match ledger.total {
+        Some(gpu_bytes) => {
+            let amount =
+                ledger.outside.map_or(ledger.unattributed, |outside| outside - ledger.direct);
+            let context = (gpu_bytes / CONTEXT_PART).clamp(CONTEXT.0, CONTEXT.1);
+            let cause =
+                OutsideAllocator::Missing { gpu_bytes, in_this_process: ledger.outside.is_some() };
+            (Some(amount).filter(|&amount| amount > context)?, cause)
         }
-        (None, _) if earlier_peak.at < crisis.moment.at => {
-            let peak = earlier_peak.counters.reserved;
-            let evidence = format!(
-                "PyTorch had reserved {} earlier, and could now get only {}.",
-                bytes(peak),
-                bytes(room)
-            );
-            (peak.checked_sub(room)?, "by another library or process", evidence)
+        None if earlier_peak.at < shortfall.moment.at => {
+            let from = earlier_peak.counters.reserved;
+            (from.checked_sub(room)?, OutsideAllocator::RoomShrank { from, to: room })
         }
-        (None, _) => return None,
+        None => return None,
     };
-    let at_least = if ledger.total.is_none() { "At least " } else { "" };
-    let title =
-        format!("{at_least}{} was held outside PyTorch's allocator, {whose}", bytes(amount));
-    let mut finding = Finding::new(Kind::OutsideAllocator, case.blame(amount)?, amount, title);
-    finding.root = format!("{evidence} The capture does not show who holds it.");
-    finding.effect = case.consequence();
-    finding.fixes.push(Fix::advice("Record the job from its start with ingero-record, on a node with NVML, to name the holder."));
+    let mut finding = Finding::new(evidence, cause, evidence.severity_of(amount)?, amount);
+    finding.fixes.push(Fix::advice(Action::RecordHolder));
     Some(finding)
 }

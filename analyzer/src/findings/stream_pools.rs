@@ -1,50 +1,40 @@
 //! The idle cache belonged to streams other than the one that asked.
 
-use super::case::Case;
-use super::culprits::first_location;
-use super::fixes::Fix;
+use super::fixes::{Action, Fix};
 use super::fragmentation::{creators, pinning, stranded};
-use super::{Finding, Kind};
+use super::{Evidence, Finding};
 use crate::timeline::SegmentView;
-use crate::units::{bytes, counted};
 use crate::whatif::Change;
 use std::collections::BTreeSet;
 
-pub(super) fn detect(case: &Case) -> Option<Finding> {
-    let crisis = case.crisis.as_ref().filter(|crisis| crisis.is_tensor())?;
-    let request = crisis.request;
-    let (own, foreign): (Vec<&SegmentView>, Vec<_>) = (crisis.moment.segments.iter())
-        .filter(|view| view.segment.pool == request.pool && stranded(crisis, view) > 0)
+#[derive(Debug, Clone)]
+pub(crate) struct StreamPools {
+    pub other_streams: u64,
+    /// In the stream that asked.
+    pub own_idle: u64,
+    /// Whether live tensors keep the other streams' cache from being released.
+    pub pinned: bool,
+}
+
+pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
+    let shortfall = evidence.shortfall.as_ref().filter(|shortfall| shortfall.is_tensor())?;
+    let request = shortfall.request;
+    let (own, foreign): (Vec<&SegmentView>, Vec<_>) = (shortfall.moment.segments.iter())
+        .filter(|view| view.segment.pool == request.pool && stranded(shortfall, view) > 0)
         .partition(|view| view.segment.stream == request.stream);
     let total =
-        |views: &[&SegmentView]| views.iter().map(|view| stranded(crisis, view)).sum::<u64>();
+        |views: &[&SegmentView]| views.iter().map(|view| stranded(shortfall, view)).sum::<u64>();
     let idle = Some(total(&foreign)).filter(|&idle| idle > total(&own))?;
-    let streams = foreign.iter().map(|view| view.segment.stream).collect::<BTreeSet<_>>().len();
-    let streams = counted(streams as u64, "other stream");
+    let severity = evidence.severity_of(idle)?;
+    let streams: BTreeSet<_> = foreign.iter().map(|view| view.segment.stream).collect();
+    let pins = pinning(evidence, foreign.iter().copied());
+    let creators = creators(evidence, shortfall, foreign.iter().copied());
 
-    let title = format!("{} was idle, but cached for {streams}", bytes(idle));
-    let mut finding = Finding::new(Kind::StreamPools, case.blame(idle)?, idle, title);
-    finding.culprits = pinning(case, foreign.iter().copied());
-    finding.related = creators(case, crisis, foreign.iter().copied());
+    let pinned = !pins.is_empty();
+    let cause = StreamPools { other_streams: streams.len() as u64, own_idle: total(&own), pinned };
+    let mut finding = Finding::new(evidence, cause, severity, idle);
+    (finding.culprits, finding.related) = if pinned { (pins, creators) } else { (creators, pins) };
     finding.since_ns = foreign.iter().map(|view| view.segment.time_ns).min();
-    let kept = if finding.culprits.is_empty() {
-        std::mem::swap(&mut finding.culprits, &mut finding.related);
-        format!("Most of it was reserved by {}.", first_location(&finding.culprits))
-    } else {
-        format!(
-            "Tensors from {} keep it from going back to the driver.",
-            first_location(&finding.culprits)
-        )
-    };
-    finding.root = format!(
-        "A cached block serves only the stream that it was made on, and {streams} built up a cache{}. {kept}",
-        case.since(finding.since_ns)
-    );
-    finding.effect =
-        format!("{} The asking stream had {} idle.", case.consequence(), bytes(total(&own)));
-    finding.fixes = vec![
-        Fix::settings(),
-        Fix::change("Reuse one stream instead of making new ones.", Change::OneStream),
-    ];
+    finding.fixes = vec![Fix::settings(), Fix::change(Action::OneStream, Change::OneStream)];
     Some(finding)
 }

@@ -16,7 +16,7 @@ const CALL: &str = "torch/nn/modules/module.py:1790:_call_impl";
 fn findings(story: impl FnOnce(&mut Story) -> Option<()>) -> Vec<Finding> {
     let recording = Recording::from_memory("test", tell(1, 1, story).unwrap()).unwrap();
     let timeline = Timeline::build(&recording, &Filter::default(), &|_| {}).unwrap();
-    detect(&Case::gather(&recording, &timeline)[0])
+    detect(&Evidence::gather(&recording, &timeline)[0])
 }
 
 fn kinds(story: impl FnOnce(&mut Story) -> Option<()>) -> Vec<(Kind, Severity)> {
@@ -41,8 +41,8 @@ fn a_leak_has_its_rate_and_the_time_left() {
     assert_eq!((found[0].kind, found[0].severity, found[0].bytes), (Leak, Medium, 9600 * MIB));
     assert_eq!(found[0].culprits[0].stack[0].line, 7);
     // 96 MiB in a step of 0.3 s, and 78.57 - 8 - 9.28 - 1.75 GiB left at the last step's peak.
-    assert!(found[0].effect.contains("It grows by 319."), "{}", found[0].effect);
-    assert!(found[0].effect.contains("in about 3 min 1"), "{}", found[0].effect);
+    assert!(found[0].effect().contains("It grows by 319."), "{}", found[0].effect());
+    assert!(found[0].effect().contains("in about 3 min 1"), "{}", found[0].effect());
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn a_request_larger_than_the_gpu_blames_its_own_line() {
     }));
     assert_eq!(
         (found[0].kind, found[0].culprits[0].role, found[0].culprits[0].stack[0].line),
-        (Capacity, "asked for", 7)
+        (Capacity, Role::AskedFor, 7)
     );
 }
 
@@ -319,7 +319,7 @@ fn a_request_larger_than_all_else_blames_its_own_line() {
         job.alloc(line, if step < 2 { MIB } else { 75 * GIB }).map(drop)
     }));
     let first = &found[0].culprits[0];
-    assert_eq!((found[0].kind, first.role, first.stack[0].line), (Capacity, "asked for", 7));
+    assert_eq!((found[0].kind, first.role, first.stack[0].line), (Capacity, Role::AskedFor, 7));
 }
 
 #[test]
@@ -328,7 +328,7 @@ fn a_short_window_shows_a_leak_that_began_before_it() {
     let recording = Recording::from_memory("test", tell(1, 1, story).unwrap()).unwrap();
     let filter = Filter { since_ns: Some(10 * SECOND), ..Filter::default() };
     let timeline = Timeline::build(&recording, &filter, &|_| {}).unwrap();
-    let found = detect(&Case::gather(&recording, &timeline)[0]);
+    let found = detect(&Evidence::gather(&recording, &timeline)[0]);
     assert_eq!((found[0].kind, found[0].bytes), (Leak, 400 * 96 * MIB));
 }
 

@@ -3,7 +3,7 @@
 use super::document::{Document, Tone};
 use super::processes;
 use super::table::Table;
-use crate::findings::{Culprit, Fix, Kind, Severity};
+use crate::findings::{Culprit, Fix, Kind, Role, Severity};
 use crate::report::allocator::AllocatorReport;
 use crate::report::explain::{Report, Reported, Status};
 use crate::report::ranks::Ranks;
@@ -22,8 +22,8 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
         Status::Healthy => Tone::Good,
         Status::Empty => Tone::Plain,
     };
-    doc.heading(tone, &report.verdict.headline);
-    doc.text(&report.verdict.reason);
+    doc.heading(tone, report.verdict.headline());
+    doc.text(report.verdict.reason());
     let (serious, minor): (Vec<_>, Vec<_>) =
         report.findings.iter().partition(|r| r.finding.severity > Severity::Low);
     let subject = report.subject.map(|index| &report.allocators[index]);
@@ -33,8 +33,8 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     if let Some(first) = serious.first().map(|reported| &reported.finding) {
         let is_named = |culprit: &&Culprit| !culprit.stack.is_empty() || culprit.library.is_some();
         if let Some(culprit) = first.culprits.first().filter(is_named) {
-            let only_holds =
-                matches!(first.kind, Kind::Capacity | Kind::FractionCap) && culprit.role == "live";
+            let only_holds = matches!(first.kind, Kind::Capacity | Kind::FractionCap)
+                && culprit.role == Role::Live;
             doc.field(if only_holds { "Holds most" } else { "Look at" }, culprit.location());
         }
         first.fixes.iter().take(1).for_each(|first| fix(&mut doc, "Fix", first, false));
@@ -228,7 +228,7 @@ fn brief(reported: &Reported, name_who: bool) -> String {
         .first()
         .map_or(String::new(), |culprit| format!(" See {}.", culprit.location()));
     let who = if name_who { format!(", {}", concerned(reported)) } else { String::new() };
-    format!("{} ({}{who}).{at}", finding.title, <&str>::from(finding.kind))
+    format!("{} ({}{who}).{at}", finding.title(), <&str>::from(finding.kind))
 }
 
 fn finding(doc: &mut Document, reported: &Reported, name_who: bool, stacks: bool) {
@@ -239,13 +239,13 @@ fn finding(doc: &mut Document, reported: &Reported, name_who: bool, stacks: bool
         Severity::Low => Tone::Plain,
     };
     let (severity, kind) = (<&str>::from(finding.severity), <&str>::from(finding.kind));
-    doc.heading(tone, format!("{} {kind}: {}", severity.to_uppercase(), finding.title));
+    doc.heading(tone, format!("{} {kind}: {}", severity.to_uppercase(), finding.title()));
     if name_who {
         doc.field("In", concerned(reported));
     }
-    doc.field("Root", &finding.root);
-    doc.field("Effect", &finding.effect);
-    for (index, text) in finding.compounding.iter().enumerate() {
+    doc.field("Root", finding.root());
+    doc.field("Effect", finding.effect());
+    for (index, text) in finding.compounding().iter().enumerate() {
         doc.field(if index == 0 { "Compounding" } else { "" }, text);
     }
     for (index, each) in finding.fixes.iter().enumerate() {
@@ -258,7 +258,7 @@ fn finding(doc: &mut Document, reported: &Reported, name_who: bool, stacks: bool
             let amount = if culprit.bytes == 0 { String::new() } else { bytes(culprit.bytes) };
             table.row([
                 amount,
-                culprit.role.into(),
+                culprit.role.name().into(),
                 format!("×{}", count(culprit.count)),
                 culprit.location(),
             ]);
@@ -285,18 +285,18 @@ pub(super) fn stack(culprit: &Culprit) -> impl Iterator<Item = String> {
 }
 
 fn fix(doc: &mut Document, label: &'static str, fix: &Fix, in_full: bool) {
-    let is_setting = fix.command.is_some() && fix.changes_only_settings;
-    let untested = if fix.replay.is_none() { " (Not replayed.)" } else { "" };
-    match &fix.command {
-        Some(command) if is_setting => doc.command(label, command),
+    let result = fix.result();
+    let untested = if result.is_none() { " (Not replayed.)" } else { "" };
+    match fix.command() {
+        Some(command) if fix.changes_only_settings() => doc.command(label, command),
         command => {
-            let label = if fix.is_remark { "Settings" } else { label };
-            doc.field(label, format!("{}{untested}", fix.text));
+            let label = if fix.is_remark() { "Settings" } else { label };
+            doc.field(label, format!("{}{untested}", fix.text()));
             command.iter().for_each(|command| doc.command("With", command));
         }
     }
-    let side_effects = fix.side_effects.iter().filter(|_| in_full);
-    let notes: Vec<&str> = fix.replay.iter().chain(side_effects).map(String::as_str).collect();
+    let side_effects = fix.side_effects().into_iter().filter(|_| in_full);
+    let notes: Vec<String> = result.into_iter().chain(side_effects).collect();
     if !notes.is_empty() {
         doc.field("", notes.join(" "));
     }

@@ -10,3 +10,4 @@ pub(crate) mod plain;
 pub(crate) mod processes;
 pub(crate) mod simulate;
 pub(crate) mod table;
+pub(crate) mod wording;

@@ -2,7 +2,7 @@
 
 use super::document::{Document, Tone};
 use super::table::Table;
-use crate::findings::export;
+use super::wording::fixes::{OWN_SETTINGS, export};
 use crate::units::{bytes, count};
 use crate::whatif::{Outcome, Run, WhatIf};
 use serde::Serialize;
@@ -210,7 +210,7 @@ fn conclude(document: &mut Document, result: &WhatIf) {
     }
     if best.conf != result.recorded_conf {
         if result.sets_own_settings {
-            document.field("First", crate::findings::OWN_SETTINGS);
+            document.field("First", OWN_SETTINGS);
         }
         document.command("Set", export(&best.conf));
     }

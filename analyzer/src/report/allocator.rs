@@ -1,7 +1,8 @@
 //! One allocator's figures.
 
 use super::Who;
-use crate::findings::{Case, Culprit, Share, by_line, onset_ns};
+use crate::findings::fragmentation::onset_ns;
+use crate::findings::{Culprit, Evidence, Role, Share, by_line};
 use crate::timeline::{History, Ledger, Moment, Timeline};
 use ingcap::Missing;
 use serde::Serialize;
@@ -88,8 +89,8 @@ pub(crate) struct Fragmentation {
 }
 
 impl AllocatorReport {
-    pub fn new(case: &Case, who: Who) -> Self {
-        let Case { timeline, allocator, process, .. } = *case;
+    pub fn new(evidence: &Evidence, who: Who) -> Self {
+        let Evidence { timeline, history: allocator, process, .. } = *evidence;
         let (fatal, fatal_or_peak, focus) =
             (allocator.fatal(), allocator.fatal_or_peak(), allocator.fatal_or_end());
         let tensors = |bytes: u64| allocator.has_tensors.then_some(bytes);
@@ -98,7 +99,6 @@ impl AllocatorReport {
             tensors(bytes).filter(|_| whole && !moment.counters.partial)
         };
         let largest = |moment: &Moment| laid_out(moment, moment.largest_hole(|_| true));
-        let started = timeline.capture.as_ref().map_or(0, |capture| capture.started_unix_ns);
         Self {
             who,
             process: process.info.name.clone(),
@@ -117,17 +117,17 @@ impl AllocatorReport {
                 allocated_bytes: tensors(focus.counters.allocated),
                 reserved_bytes: focus.counters.reserved,
                 inactive_split_bytes: laid_out(
-                    &case.at_fatal_or_end,
+                    &evidence.at_fatal_or_end,
                     focus.counters.inactive_split,
                 ),
-                largest_free_block_bytes: largest(&case.at_fatal_or_end),
+                largest_free_block_bytes: largest(&evidence.at_fatal_or_end),
             },
             failed_request: fatal.map(|failure| Request {
                 op: failure.event.op.name(),
-                site: Culprit::new(timeline, "asked for", Share::from(&failure.event)),
+                site: Culprit::new(timeline, Role::AskedFor, Share::from(&failure.event)),
                 largest_usable_block_bytes: laid_out(
-                    &case.at_fatal_or_peak,
-                    case.at_fatal_or_peak.largest_usable(&failure.event),
+                    &evidence.at_fatal_or_peak,
+                    evidence.at_fatal_or_peak.largest_usable(&failure.event),
                 )
                 .filter(|_| !failure.event.op.is_call()),
             }),
@@ -137,20 +137,20 @@ impl AllocatorReport {
                     at: if fatal.is_some() { "oom" } else { "peak" },
                     time_ns: fatal_or_peak.at.time_ns,
                     total_bytes: ledger.total,
-                    largest_free_block_bytes: largest(&case.at_fatal_or_peak),
+                    largest_free_block_bytes: largest(&evidence.at_fatal_or_peak),
                     rows: rows(
                         &ledger,
                         whole && (allocator.has_tensors || allocator.own_calls == 0),
                     ),
                 }
             },
-            fragmentation: laid_out(&case.at_fatal_or_peak, 0).map(|_| Fragmentation {
+            fragmentation: laid_out(&evidence.at_fatal_or_peak, 0).map(|_| Fragmentation {
                 share: round(fatal_or_peak.counters.fragmentation()),
                 onset_ns: onset_ns(allocator, fatal_or_peak),
                 over_time: over_time(allocator),
             }),
-            live_sites: live_sites(timeline, &case.at_fatal_or_peak),
-            failed_unix_ns: fatal.map(|failure| started.saturating_add(failure.mark.at.time_ns)),
+            live_sites: live_sites(timeline, &evidence.at_fatal_or_peak),
+            failed_unix_ns: evidence.failed_unix_ns(),
         }
     }
 
@@ -162,7 +162,7 @@ impl AllocatorReport {
 pub(super) fn live_sites(timeline: &Timeline, moment: &Moment) -> Vec<Culprit> {
     by_line(
         timeline,
-        "live",
+        Role::Live,
         moment.live().map(Share::from).chain(moment.direct.iter().map(Share::from)),
         SITES,
     )

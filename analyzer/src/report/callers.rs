@@ -1,7 +1,7 @@
 //! The call sites that allocate most.
 
 use super::{Analysis, SCHEMA_VERSION};
-use crate::findings::{Culprit, Share};
+use crate::findings::{Culprit, Role, Share};
 use crate::timeline::{Timeline, is_allocator, sites};
 use ingcap::{Effect, Frame, Op, StackId, StringId};
 use serde::Serialize;
@@ -77,7 +77,11 @@ impl<'a> Table<'a> {
                 && op.effect() == Effect::Allocates
                 && op != Op::CuMemCreate,
             caused_by_empty_cache: emptying,
-            site: Culprit::new(timeline, "allocated", Share { stack, library, bytes: 0, count: 0 }),
+            site: Culprit::new(
+                timeline,
+                Role::Allocated,
+                Share { stack, library, bytes: 0, count: 0 },
+            ),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The segments and blocks of each allocator at one moment.
 
 use super::{Analysis, SCHEMA_VERSION, Who};
-use crate::findings::{Culprit, Share};
+use crate::findings::{Culprit, Role, Share};
 use crate::timeline::{History, Moment, SegmentView, State, Timeline};
 use crate::units::{duration, parse_duration};
 use anyhow::{Result, ensure};
@@ -172,7 +172,8 @@ fn segment(timeline: &Timeline, view: &SegmentView) -> Segment {
         expandable: view.kind.is_expandable(),
         pinned_bytes: view.pinned,
         largest_free_block_bytes: view.holes().map(|hole| hole.size).max().unwrap_or(0),
-        pinned_by: pin.map(|block| Culprit::new(timeline, "live", Share::from(block)).location()),
+        pinned_by: pin
+            .map(|block| Culprit::new(timeline, Role::Live, Share::from(block)).location()),
         blocks: view
             .blocks
             .iter()

@@ -29,10 +29,9 @@ pub(crate) struct Difference {
 pub(super) fn ranks(allocators: &[AllocatorReport], subject: usize) -> Option<Ranks> {
     let first = &allocators[subject];
     let failed_ns = first.failed_unix_ns?;
-    let lines: BTreeSet<String> = first.live_sites.iter().map(Culprit::location).collect();
-    let shares_a_line = |other: &AllocatorReport| {
-        other.live_sites.iter().any(|site| lines.contains(&site.location()))
-    };
+    let lines: BTreeSet<_> = first.live_sites.iter().map(Culprit::site).collect();
+    let shares_a_line =
+        |other: &AllocatorReport| other.live_sites.iter().any(|site| lines.contains(&site.site()));
     // A rank that only touches a second device is no peer there, and neither is an unrelated job.
     let is_peer = |other: &AllocatorReport| {
         let same_job =
@@ -67,15 +66,9 @@ pub(super) fn ranks(allocators: &[AllocatorReport], subject: usize) -> Option<Ra
         .filter_map(|row| compare(row.label.into(), row.bytes?, &|peer| peer.row(row.name)));
     let sites =
         first.live_sites.iter().take_while(|site| site.bytes > noticeable).filter_map(|site| {
-            let location = site.location();
+            let location = site.site();
             let same = |peer: &AllocatorReport| {
-                Some(
-                    peer.live_sites
-                        .iter()
-                        .filter(|s| s.location() == location)
-                        .map(|s| s.bytes)
-                        .sum(),
-                )
+                Some(peer.live_sites.iter().filter(|s| s.site() == location).map(|s| s.bytes).sum())
             };
             compare(format!("Live from {location}"), same(first)?, &same)
         });

@@ -31,7 +31,7 @@ pub(crate) fn html(page: &Page, report: &Report) -> serde_json::Result<String> {
     tame(&mut data);
     // Without `<`, nothing in the JSON can end its element or begin a comment.
     let data = data.to_string().replace('<', "\\u003c");
-    let mut title = report.verdict.headline.clone();
+    let mut title = report.verdict.headline();
     tame_text(&mut title);
     let fallback = super::explain::explain(report, false).to_markdown();
     let fallback = &fallback[..fallback.floor_char_boundary(FALLBACK_BYTES)];

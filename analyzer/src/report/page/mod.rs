@@ -16,7 +16,7 @@ use super::allocator::{AllocatorReport, LedgerReport};
 use super::explain::{Report, Reported, Verdict};
 use super::ranks::Ranks;
 use super::{Analysis, Who};
-use crate::findings::{Culprit, Fix, Kind, Severity};
+use crate::findings::{Culprit, Fix, Kind, Role, Severity};
 use crate::input::recording::Recording;
 use crate::timeline::{History, Timeline};
 use detail::Detail;
@@ -56,12 +56,12 @@ struct Source<'a> {
 struct Cause<'a> {
     kind: Kind,
     severity: Severity,
-    title: &'a str,
+    title: String,
     label: &'a str,
     also: usize,
-    root: &'a str,
-    effect: &'a str,
-    compounding: &'a [String],
+    root: String,
+    effect: String,
+    compounding: Vec<String>,
     fixes: Vec<Remedy<'a>>,
     sites: Vec<Site>,
 }
@@ -78,7 +78,7 @@ struct Remedy<'a> {
 struct Site {
     bytes: u64,
     count: u64,
-    role: &'static str,
+    role: Role,
     location: String,
     stack: Stack,
 }
@@ -221,19 +221,19 @@ fn cause<'a>(reported: &'a Reported, stacks: &mut Stacks) -> Cause<'a> {
     let finding = &reported.finding;
     let remedy = |fix: &'a Fix| Remedy {
         fix,
-        only_settings: fix.changes_only_settings,
-        remark: fix.is_remark,
+        only_settings: fix.changes_only_settings(),
+        remark: fix.is_remark(),
     };
     let culprits = finding.culprits.iter().chain(finding.related.iter().take(2));
     Cause {
         kind: finding.kind,
         severity: finding.severity,
-        title: &finding.title,
+        title: finding.title(),
         label: &reported.label,
         also: reported.also.len(),
-        root: &finding.root,
-        effect: &finding.effect,
-        compounding: &finding.compounding,
+        root: finding.root(),
+        effect: finding.effect(),
+        compounding: finding.compounding(),
         fixes: finding.fixes.iter().map(remedy).collect(),
         sites: culprits.map(|culprit| site(culprit, stacks)).collect(),
     }

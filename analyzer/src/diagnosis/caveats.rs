@@ -1,0 +1,88 @@
+//! What the capture lacks, and how far to trust the replay.
+
+use super::Analysis;
+use crate::input::recording::Gap;
+use crate::timeline::Timeline;
+use crate::whatif::WhatIf;
+use ingcap::Source;
+
+/// Gaps beyond these are only counted.
+const LISTED_GAPS: usize = 5;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Caveat {
+    Lost {
+        recording: String,
+        loss: Loss,
+    },
+    /// In the capture's own words.
+    Stated(String),
+    OnlyCalls,
+    Replay(String),
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Loss {
+    Gap(Gap),
+    MoreGaps(u64),
+    /// Events that the recorder could not keep up with.
+    Dropped(u64),
+    BeforeWindow,
+    /// Events with an address or a size that no GPU has.
+    Impossible(u64),
+    OpeningCheckpoint,
+}
+
+impl Analysis<'_> {
+    /// What was lost. With any of these, a report is partial.
+    pub fn damage(&self) -> Vec<Caveat> {
+        let lost = |timeline: &Timeline| {
+            let recording = timeline.name.clone();
+            let named = move |loss| Caveat::Lost { recording: recording.clone(), loss };
+            losses(timeline).into_iter().map(named)
+        };
+        self.timelines().flat_map(lost).collect()
+    }
+}
+
+fn losses(timeline: &Timeline) -> Vec<Loss> {
+    let mut all: Vec<_> = timeline.gaps.iter().take(LISTED_GAPS).cloned().map(Loss::Gap).collect();
+    if timeline.gaps.len() > LISTED_GAPS {
+        all.push(Loss::MoreGaps((timeline.gaps.len() - LISTED_GAPS) as u64));
+    }
+    let in_gaps = timeline.gaps.iter().map(|gap| gap.events).fold(0, u64::saturating_add);
+    if timeline.lost_events > in_gaps {
+        all.push(Loss::Dropped(timeline.lost_events - in_gaps));
+    } else if timeline.lost_earlier {
+        all.push(Loss::BeforeWindow);
+    }
+    if timeline.impossible_events > 0 {
+        all.push(Loss::Impossible(timeline.impossible_events));
+    }
+    if timeline.capture.is_none() {
+        all.push(Loss::OpeningCheckpoint);
+    }
+    all
+}
+
+pub(super) fn caveats(analysis: &Analysis, replay: Option<&WhatIf>) -> Vec<Caveat> {
+    let mut all = analysis.damage();
+    for timeline in analysis.timelines() {
+        // A process with no GPU memory, such as a launcher, lacks everything and needs none of it.
+        let mut relevant: Vec<_> = timeline.gpu_processes().map(|(_, process)| process).collect();
+        if relevant.is_empty() {
+            relevant.extend(&timeline.processes);
+        }
+        let of_processes = relevant.into_iter().flat_map(|process| &process.coverage);
+        let stated = timeline.coverage.iter().chain(of_processes);
+        all.extend(stated.map(|coverage| Caveat::Stated(coverage.detail.clone())));
+        if timeline.source() != Source::Snapshot
+            && timeline.allocators.iter().any(|history| !history.has_tensors)
+            && all.is_empty()
+        {
+            all.push(Caveat::OnlyCalls);
+        }
+    }
+    all.extend(replay.iter().flat_map(|what_if| &what_if.caveats).cloned().map(Caveat::Replay));
+    all
+}

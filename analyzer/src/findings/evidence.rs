@@ -1,0 +1,272 @@
+//! The evidence about one allocator, gathered once for all detectors.
+
+use super::Severity;
+use crate::allocator::rules;
+use crate::allocator::settings::Settings;
+use crate::input::recording::Recording;
+use crate::timeline::{Failure, History, Ledger, Moment, Process, Timeline, sites};
+use crate::units::{self, GIB};
+use ingcap::{Event, Missing, Op};
+
+/// Every full GPU has some slack. An amount stands out from it at this share of the job's room,
+const LARGE_SHARE: f64 = 0.10;
+/// or at this share where it is also `NOTABLE_BYTES`, which on a large card is many tensors.
+const NOTABLE_SHARE: f64 = 0.03;
+const NOTABLE_BYTES: u64 = GIB;
+/// What holds this share of the memory is worth knowing of, even where it did no harm.
+pub(super) const WORTH_KNOWING: f64 = 0.25;
+/// One or two retries come with warm-up. From this many they are a pattern.
+const RECURRING_RETRIES: u64 = 3;
+
+pub(crate) struct Evidence<'a> {
+    pub recording: &'a Recording,
+    pub timeline: &'a Timeline,
+    pub history: &'a History,
+    pub process: &'a Process,
+    /// At the fatal failure, else the peak.
+    pub at_fatal_or_peak: Moment,
+    /// At the fatal failure, else the end.
+    pub at_fatal_or_end: Moment,
+    /// At the fatal failure, else the last allocation.
+    pub(super) at_last_request: Moment,
+    pub(super) most_pending: Moment,
+    pub(super) shortfall: Option<Shortfall<'a>>,
+    /// The count of allocations at each sample's end, which is a clock that ignores pauses.
+    progress: Vec<u64>,
+}
+
+/// The worst moment at which a request met a full GPU.
+pub(super) struct Shortfall<'a> {
+    pub aftermath: Aftermath,
+    pub request: &'a Event,
+    pub moment: Moment,
+    pub ledger: Ledger,
+    /// What the driver was asked for: more than the tensor, where a segment is.
+    pub wanted: u64,
+    /// What the driver could still give, within the memory fraction.
+    pub available: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Aftermath {
+    Fatal,
+    Caught,
+    /// The allocator gave back its cache, and then got the memory.
+    Retried,
+}
+
+/// What the worst shortfall cost the job.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Consequence {
+    Nothing,
+    Failed {
+        size: u64,
+        free: Option<u64>,
+    },
+    /// `size` and `free` are those of the last.
+    GotPast {
+        failures: u64,
+        size: u64,
+        free: Option<u64>,
+    },
+    Retried {
+        times: u64,
+    },
+}
+
+impl<'a> Evidence<'a> {
+    /// The evidence for each of the timeline's allocators, in their order.
+    pub fn gather(recording: &'a Recording, timeline: &'a Timeline) -> Vec<Self> {
+        let positions = |history: &'a History| {
+            let at_fatal_or_peak = history.fatal_or_peak().at;
+            let at_last_request = history.last_allocation.filter(|_| history.fatal().is_none());
+            let pending = Some(history.peak_pending).filter(|mark| mark.counters.pending > 0);
+            [
+                Some(at_fatal_or_peak),
+                Some(history.fatal_or_end().at),
+                Some(at_last_request.map_or(history.fatal_or_end().at, |mark| mark.at)),
+                pending.map(|mark| mark.at),
+                worst(timeline, history).map(|(_, failure)| failure.mark.at),
+            ]
+        };
+        let wanted: Vec<_> = (timeline.allocators.iter())
+            .flat_map(|history| {
+                positions(history).into_iter().flatten().map(move |at| (history, at))
+            })
+            .collect();
+        let mut moments = timeline.moments(recording, &wanted).into_iter();
+        let gather = |history: &'a History| {
+            let [at_fatal_or_peak, at_fatal_or_end, at_last_request, most_pending, shortfall] =
+                positions(history).map(|at| {
+                    let moment = at.and_then(|_| moments.next()).unwrap_or_default();
+                    // An OOM knows the totals that were stated right after it.
+                    let oom = history.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
+                    Moment {
+                        counters: oom.map_or(moment.counters, |oom| oom.mark.counters),
+                        ..moment
+                    }
+                });
+            let process = &timeline.processes[history.process];
+            let shortfall = worst(timeline, history).map(|(aftermath, failure)| {
+                Shortfall::new(history, process, aftermath, failure, shortfall)
+            });
+            let mut count = 0;
+            let progress = history.series.iter().map(|sample| {
+                count += sample.allocations;
+                count
+            });
+            let progress = progress.collect();
+            Evidence {
+                recording,
+                timeline,
+                history,
+                process,
+                at_fatal_or_peak,
+                at_fatal_or_end,
+                at_last_request,
+                most_pending,
+                shortfall,
+                progress,
+            }
+        };
+        timeline.allocators.iter().map(gather).collect()
+    }
+
+    /// How many of the run's allocations came before a time, from 0 to 1.
+    pub(super) fn progress(&self, time_ns: u64) -> f64 {
+        let series = &self.history.series;
+        let index = series.partition_point(|sample| sample.end_ns < time_ns);
+        let Some(sample) = series.get(index) else { return 1.0 };
+        let start_ns = sample.start.time_ns;
+        let within = match sample.end_ns.saturating_sub(start_ns) {
+            0 => f64::from(time_ns >= start_ns),
+            length => units::ratio(time_ns.saturating_sub(start_ns), length),
+        };
+        let before = (self.progress[index] - sample.allocations) as f64;
+        (before + within * sample.allocations as f64)
+            / self.progress[series.len() - 1].max(1) as f64
+    }
+
+    pub fn is_timed(&self) -> bool {
+        !self.timeline.lacks(self.history, Missing::Times)
+    }
+
+    /// When the request that the job did not get past failed, by the node's own clock.
+    pub fn failed_unix_ns(&self) -> Option<u64> {
+        let started = self.timeline.capture.as_ref().map_or(0, |capture| capture.started_unix_ns);
+        Some(started.saturating_add(self.history.fatal()?.mark.at.time_ns))
+    }
+
+    pub(super) fn fatal(&self) -> Option<&Shortfall<'a>> {
+        self.shortfall.as_ref().filter(|shortfall| shortfall.aftermath == Aftermath::Fatal)
+    }
+
+    pub(super) fn at_shortfall_or_last_request(&self) -> &Moment {
+        self.shortfall.as_ref().map_or(&self.at_last_request, |shortfall| &shortfall.moment)
+    }
+
+    /// The ledger at the shortfall, else at the peak.
+    pub(super) fn ledger(&self) -> Ledger {
+        let at_peak = || self.history.ledger(self.history.fatal_or_peak());
+        self.shortfall.as_ref().map_or_else(at_peak, |shortfall| shortfall.ledger.clone())
+    }
+
+    /// The size against which an amount is large or small: the most that the job could have used.
+    pub(super) fn scale(&self) -> u64 {
+        let ledger = self.ledger();
+        (ledger.reserved() + ledger.free.unwrap_or(0))
+            .max(self.history.peak_reserved.counters.reserved)
+    }
+
+    /// Whether an amount is more than the slack that every full GPU has.
+    pub(super) fn is_material(&self, amount: u64) -> bool {
+        let share = units::ratio(amount, self.scale());
+        share >= LARGE_SHARE || (share >= NOTABLE_SHARE && amount >= NOTABLE_BYTES)
+    }
+
+    /// The severity of a cause that held `amount` at the shortfall, if it is worth a finding.
+    pub(super) fn severity_of(&self, amount: u64) -> Option<Severity> {
+        let shortfall = self.shortfall.as_ref().filter(|_| self.is_material(amount))?;
+        match (shortfall.aftermath, shortfall.would_fit_with(amount)) {
+            (Aftermath::Fatal, true) => Some(Severity::High),
+            (Aftermath::Fatal, false) => {
+                (units::ratio(amount, self.scale()) >= LARGE_SHARE).then_some(Severity::Medium)
+            }
+            (Aftermath::Caught, true) => Some(Severity::Medium),
+            (Aftermath::Retried, true) if self.history.retries.count >= RECURRING_RETRIES => {
+                Some(Severity::Medium)
+            }
+            (Aftermath::Retried, true) => Some(Severity::Low),
+            (_, false) => None,
+        }
+    }
+
+    pub(super) fn consequence(&self) -> Consequence {
+        let Some(shortfall) = &self.shortfall else { return Consequence::Nothing };
+        let (size, free) = (shortfall.request.size, shortfall.ledger.free);
+        match shortfall.aftermath {
+            Aftermath::Fatal => Consequence::Failed { size, free },
+            Aftermath::Caught => {
+                let failures = self.history.ooms.count.max(self.history.failures().count() as u64);
+                Consequence::GotPast { failures, size, free }
+            }
+            Aftermath::Retried => Consequence::Retried { times: self.history.retries.count },
+        }
+    }
+}
+
+impl<'a> Shortfall<'a> {
+    fn new(
+        history: &History,
+        process: &Process,
+        aftermath: Aftermath,
+        failure: &'a Failure,
+        moment: Moment,
+    ) -> Self {
+        let (request, ledger) = (&failure.event, history.ledger(&failure.mark));
+        let mut wanted = request.size;
+        let mut available = ledger.free;
+        if !request.op.is_call() {
+            let settings = Settings::recorded(
+                process.settings.iter().map(|(_, text)| text.as_str()),
+                &process.info.torch,
+            );
+            wanted = rules::segment_size(request.size, &settings);
+            if let Some(cap) = history.cap_bytes() {
+                available =
+                    Some(cap.saturating_sub(ledger.reserved()).min(available.unwrap_or(u64::MAX)));
+            }
+        }
+        Self { aftermath, request, moment, ledger, wanted, available }
+    }
+
+    pub fn would_fit_with(&self, amount: u64) -> bool {
+        amount + self.available.unwrap_or(0) >= self.request.size
+    }
+
+    /// Whether the request was PyTorch's, and so could have been served from its cache.
+    pub fn is_tensor(&self) -> bool {
+        !self.request.op.is_call()
+    }
+}
+
+fn worst<'a>(timeline: &Timeline, history: &'a History) -> Option<(Aftermath, &'a Failure)> {
+    // cuDNN asks for workspaces that it can do without, and catches the failure itself.
+    let is_probe = |oom: &Failure| {
+        let innermost = timeline.symbols.frames(oom.event.stack).next();
+        oom.retried_in_place && innermost.is_some_and(|frame| sites::is_library(frame.file))
+    };
+    let caught = || {
+        history
+            .failures()
+            .filter(|failure| !is_probe(failure))
+            .max_by_key(|failure| failure.mark.at)
+    };
+    let retried = || {
+        let served = |retry: &&Failure| !matches!(retry.event.op, Op::Oom | Op::Unknown);
+        history.retries.kept.iter().filter(served).max_by_key(|retry| retry.mark.counters.active())
+    };
+    (history.fatal().map(|failure| (Aftermath::Fatal, failure)))
+        .or_else(|| caught().map(|failure| (Aftermath::Caught, failure)))
+        .or_else(|| retried().map(|failure| (Aftermath::Retried, failure)))
+}

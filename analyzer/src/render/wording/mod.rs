@@ -1,0 +1,9 @@
+//! Every sentence is made here, from values that hold none.
+//!
+//! Where the JSON carries a sentence, the value's `Serialize` is here too, beside its wording.
+
+mod causes;
+mod caveats;
+pub(crate) mod fixes;
+mod places;
+mod verdict;
