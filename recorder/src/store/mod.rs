@@ -1,19 +1,25 @@
-//! Where chunks go: one file, or a folder of files that is kept to a size.
+//! Where chunks go: one file, a stream, or a folder of files that is kept to a size.
+
+mod retention;
+#[cfg(test)]
+mod tests;
 
 use crate::job::Owner;
 use crate::status;
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{Flock, FlockArg};
+use retention::{INCIDENT_ENDING, Kept, is_numbered, next_to_delete, run_name};
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
 
-const FILES_A_FOLDER: u64 = 16;
-const LARGEST_FILE_BYTES: u64 = 64 << 20;
-const INCIDENT_ENDING: &str = "-oom.ingcap";
+/// A capture shows command lines and paths, so only its owner and their group may read it.
+const FILE_MODE: u32 = 0o640;
+/// Numbers have six digits, so that names sort by age.
+const LAST_FILE_NUMBER: u32 = 999_999;
 
 /// A handle to the output. The writer and the drain each hold one.
 #[derive(Clone)]
@@ -27,43 +33,28 @@ struct Files {
     /// Oldest first. The last is being written if `open` is.
     kept: Vec<Kept>,
     open: Option<File>,
+    is_stream: bool,
 }
 
 struct Folder {
     run: String,
     next_number: u32,
+    has_overrun: bool,
     _lock: Option<Flock<File>>,
 }
 
-struct Kept {
-    path: PathBuf,
-    bytes: u64,
-    has_incident: bool,
+fn standard_output() -> io::Result<File> {
+    Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
 }
 
-/// Such as `ingero-20261225-041648`, in UTC.
-fn run_name() -> String {
-    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-    format!("ingero-{}", time.replace(['-', ':', 'Z'], "").replace('T', "-"))
-}
-
-/// Whether a folder's file is one that a recorder numbered. No other is ever deleted.
-fn is_numbered(name: &str) -> bool {
-    let stem = name.strip_suffix(INCIDENT_ENDING).or(name.strip_suffix(".ingcap"));
-    let parts =
-        stem.and_then(|stem| stem.strip_prefix("ingero-")).into_iter().flat_map(|it| it.split('-'));
-    parts
-        .map(|part| part.bytes().all(|it| it.is_ascii_digit()).then_some(part.len()))
-        .eq([8, 6, 6].map(Some))
-}
-
-/// The oldest file that is not beside an incident, or else the oldest. The one being written is
-/// never chosen, and the one before it only last, since it leads up to the next incident.
-fn next_to_delete(kept: &[Kept]) -> Option<usize> {
-    let near_incident =
-        |index: usize| kept[index.saturating_sub(1)..=index + 1].iter().any(|it| it.has_incident);
-    let old = 0..kept.len().saturating_sub(2);
-    old.clone().find(|&index| !near_incident(index)).or((kept.len() > 1).then_some(0))
+/// Whether `path` is `-`, or another name for where standard output goes, other than /dev/null.
+pub fn is_standard_output(path: &Path) -> bool {
+    let is_same = || {
+        let (named, own) = (fs::metadata(path)?, standard_output()?.metadata()?);
+        let discards = own.file_type().is_char_device() && !io::stdout().is_terminal();
+        io::Result::Ok((named.dev(), named.ino()) == (own.dev(), own.ino()) && !discards)
+    };
+    path.as_os_str() == "-" || is_same().unwrap_or(false)
 }
 
 impl Store {
@@ -74,10 +65,24 @@ impl Store {
         owner: Option<Owner>,
     ) -> Result<Self> {
         let path = path.map_or_else(|| PathBuf::from(run_name() + ".ingcap"), Path::to_path_buf);
-        let mut files =
-            Files { path, owner, max_bytes, folder: None, kept: Vec::new(), open: None };
+        let mut files = Files {
+            path,
+            owner,
+            max_bytes,
+            folder: None,
+            kept: Vec::new(),
+            open: None,
+            is_stream: false,
+        };
         let shown = files.path.display().to_string();
-        if files.path.is_dir() || shown.ends_with('/') {
+        if is_standard_output(&files.path) {
+            if io::stdout().is_terminal() {
+                bail!(
+                    "a capture is binary, and standard output is a terminal. Redirect or pipe it"
+                );
+            }
+            files.begin_stream(standard_output()?);
+        } else if files.path.is_dir() || shown.ends_with('/') {
             files.open_folder().with_context(|| format!("cannot record into {shown}"))?;
         } else if let Err(error) = files.open_single(force) {
             if error.kind() == io::ErrorKind::AlreadyExists {
@@ -100,13 +105,16 @@ impl Store {
         self.files().bytes_kept()
     }
 
+    /// Whether the capture goes to a pipe, a device or standard output, and has no file of its own.
+    pub fn is_stream(&self) -> bool {
+        self.files().is_stream
+    }
+
     pub fn wants_next_file(&self) -> bool {
         let files = self.files();
-        let target =
-            files.max_bytes.map_or(u64::MAX, |max| max / FILES_A_FOLDER).min(LARGEST_FILE_BYTES);
         files.folder.is_some()
             && files.open.is_some()
-            && files.kept.last().is_some_and(|it| it.bytes >= target)
+            && files.kept.last().is_some_and(|it| it.is_full(files.max_bytes))
     }
 
     /// The next chunk begins a new file.
@@ -151,7 +159,7 @@ impl Store {
     /// Removes a capture of a job that never started.
     pub fn discard(&self) {
         let files = self.files();
-        if let Some(current) = files.kept.last().filter(|it| it.path.is_file()) {
+        if let Some(current) = files.kept.last().filter(|_| !files.is_stream) {
             let _ = as_owner(&files.owner, || fs::remove_file(&current.path));
         }
     }
@@ -172,14 +180,19 @@ impl Files {
     }
 
     fn begin(&mut self, path: PathBuf) -> io::Result<()> {
-        let create = || OpenOptions::new().write(true).create_new(true).mode(0o640).open(&path);
+        let create = || OpenOptions::new().write(true).create_new(true).mode(FILE_MODE).open(&path);
         let file = as_owner(&self.owner, create)?;
         if let Some(owner) = &self.owner {
             let _ = std::os::unix::fs::fchown(&file, Some(owner.uid), Some(owner.gid));
         }
         self.open = Some(file);
-        self.kept.push(Kept { path, bytes: 0, has_incident: false });
+        self.kept.push(Kept::new(path, 0));
         Ok(())
+    }
+
+    fn begin_stream(&mut self, stream: File) {
+        (self.open, self.is_stream) = (Some(stream), true);
+        self.kept.push(Kept::new(self.path.clone(), 0));
     }
 
     fn open_single(&mut self, force: bool) -> io::Result<()> {
@@ -187,9 +200,9 @@ impl Files {
         // A pipe or a device is written to as it is, and only with the owner's rights.
         if fs::metadata(&path).is_ok_and(|existing| !existing.is_file()) {
             let open = || OpenOptions::new().write(true).open(&path);
-            self.open =
-                Some(self.owner.as_ref().map_or_else(open, |it| it.with_file_identity(open))?);
-            self.kept.push(Kept { path, bytes: 0, has_incident: false });
+            self.begin_stream(
+                self.owner.as_ref().map_or_else(open, |it| it.with_file_identity(open))?,
+            );
             return Ok(());
         }
         if force && path.symlink_metadata().is_ok() {
@@ -214,8 +227,7 @@ impl Files {
                 if let Some(found) =
                     entry.metadata().ok().filter(|it| it.is_file() && is_numbered(&name))
                 {
-                    let has_incident = name.ends_with(INCIDENT_ENDING);
-                    self.kept.push(Kept { path: entry.path(), bytes: found.len(), has_incident });
+                    self.kept.push(Kept::new(entry.path(), found.len()));
                 }
             }
             self.kept.sort_by(|a, b| a.path.cmp(&b.path));
@@ -226,14 +238,15 @@ impl Files {
                 ));
             }
         }
-        self.folder = Some(Folder { run: run_name(), next_number: 1, _lock: lock });
+        self.folder =
+            Some(Folder { run: run_name(), next_number: 1, has_overrun: false, _lock: lock });
         Ok(self.begin_numbered()?)
     }
 
     fn begin_numbered(&mut self) -> io::Result<()> {
         loop {
             let Some(folder) = &mut self.folder else { return Err(io::ErrorKind::NotFound.into()) };
-            if folder.next_number > 999_999 {
+            if folder.next_number > LAST_FILE_NUMBER {
                 (folder.run, folder.next_number) = (run_name(), 1);
             }
             let path = self.path.join(format!("{}-{:06}.ingcap", folder.run, folder.next_number));
@@ -249,11 +262,17 @@ impl Files {
         let Some(max_bytes) = self.max_bytes else { return Ok(()) };
         while self.bytes_kept() + bytes > max_bytes {
             let Some(index) = next_to_delete(&self.kept) else {
-                // In a folder a single file may overrun, where the alternative is to stop recording.
-                return match self.folder {
-                    Some(_) => Ok(()),
-                    None => Err(io::Error::other(SizeReached)),
+                // A folder may overrun, where the alternative is to stop or to delete the last OOM.
+                let Some(folder) = &mut self.folder else {
+                    return Err(io::Error::other(SizeReached));
                 };
+                if !std::mem::replace(&mut folder.has_overrun, true) {
+                    status::say(
+                        "the folder will exceed --max-size, which is too small for the file being \
+                         written and that of the latest OOM. Each file restates every live tensor",
+                    );
+                }
+                return Ok(());
             };
             let old = self.kept.remove(index);
             match as_owner(&self.owner, || fs::remove_file(&old.path)) {
@@ -287,66 +306,16 @@ impl Write for Store {
         files.make_room(chunk.len() as u64)?;
         let (file, kept) =
             files.open.as_mut().zip(files.kept.last_mut()).ok_or(io::ErrorKind::NotFound)?;
-        file.write_all(chunk).inspect_err(|_| drop(file.set_len(kept.bytes)))?;
-        kept.bytes += chunk.len() as u64;
+        let written = file.write_all(chunk);
+        if written.is_err() && !files.is_stream {
+            let _ = file.set_len(kept.bytes);
+        }
+        written?;
+        kept.add(chunk);
         Ok(chunk.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn names(folder: &Path) -> Vec<String> {
-        let entries =
-            fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
-        let mut names =
-            Vec::from_iter(entries.map(|name| name.splitn(4, '-').last().unwrap().to_owned()));
-        names.sort();
-        names
-    }
-
-    #[test]
-    fn files_around_an_incident_outlast_newer_ones() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("mine.ingcap"), [0; 9000]).unwrap();
-        let mut store = Store::create(Some(folder.path()), Some(5000), false, None).unwrap();
-        for number in 1..=20 {
-            store.write_all(&[0; 1000]).unwrap();
-            if number == 4 {
-                store.mark_incident();
-            }
-            assert!(store.wants_next_file() && store.bytes_kept() <= 5000);
-            store.next_file();
-        }
-        let kept = ["000003", "000004-oom", "000005", "000019", "000020", "mine"];
-        assert_eq!(names(folder.path()), kept.map(|stem| format!("{stem}.ingcap")));
-
-        drop(store);
-        let restarted = Store::create(Some(folder.path()), Some(5000), false, None).unwrap();
-        assert_eq!(restarted.bytes_kept(), 5000);
-        assert!(Store::create(Some(folder.path()), Some(5000), false, None).is_err());
-    }
-
-    #[test]
-    fn a_capture_is_replaced_only_by_force() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("run.ingcap");
-        fs::write(&path, "precious").unwrap();
-        let refusal = Store::create(Some(&path), None, false, None).err().unwrap();
-        assert!(refusal.to_string().contains("--force"));
-        assert_eq!(fs::read(&path).unwrap(), b"precious");
-        let forced = || Store::create(Some(&path), None, true, None).unwrap();
-        forced().discard();
-        assert_eq!(fs::read(&path).unwrap(), b"precious");
-        let mut store = forced();
-        store.replace_old();
-        store.write_all(b"new").unwrap();
-        assert_eq!(fs::read(&path).unwrap(), b"new");
-        assert_eq!(names(folder.path()), ["run.ingcap"]);
     }
 }
