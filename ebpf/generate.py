@@ -1,6 +1,7 @@
-"""Print c/records.h as Rust. The header keeps to plain structs and enums so that this suffices."""
+"""Print c/records.h, or the header given, as Rust. It must keep to plain structs and enums."""
 
 import re
+import sys
 from pathlib import Path
 
 TYPES = {"s32": "i32", "s64": "i64"}
@@ -27,8 +28,9 @@ def struct(name: str, body: str) -> str:
 
 
 def main() -> None:
-    source = re.sub(r"//.*", "", (Path(__file__).parent / "c/records.h").read_text())
-    print("// Generated from c/records.h, which describes each item, by generate.py.\n")
+    header = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent / "c/records.h"
+    source = re.sub(r"//.*", "", header.read_text())
+    print(f"// Generated from {header.name}, which describes each item, by generate.py.\n")
     for body in re.findall(r"enum \{(.*?)\};", source, re.DOTALL):
         for name, value in re.findall(r"(\w+) = ([^,]+)", body):
             print(f"pub const {name}: u32 = {value.strip()};")

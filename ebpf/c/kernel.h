@@ -15,7 +15,7 @@ typedef s64 __s64;
 #include <bpf/bpf_core_read.h>
 
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_RINGBUF = 27 };
-enum { UPDATE_ANY = 0, UPDATE_NEW = 1, RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2 };
+enum { UPDATE_ANY = 0, UPDATE_NEW = 1, RING_NO_WAKEUP = 1, RING_FORCE_WAKEUP = 2, RING_USED_BYTES = 0 };
 enum { PROT_EXEC = 4, SIGSTOP = 19, SIGNAL_GROUP_EXIT = 4, MAX_ERRNO = 4095 };
 enum { PIDTYPE_PGID = 2, PIDTYPE_SID = 3 };
 
@@ -34,6 +34,7 @@ struct registers {
 #define ARG5(r) (r)->r9
 #define RESULT(r) (r)->ax
 #define FRAME_POINTER(r) (r)->bp
+enum { SYS_MPROTECT = 10, SYS_SET_ROBUST_LIST = 273 };
 enum { SYS_MMAP = 9, SYS_CLONE = 56, SYS_FORK = 57, SYS_CLONE3 = 435 };
 #elif defined(TARGET_aarch64)
 struct registers {
@@ -47,6 +48,7 @@ struct registers {
 #define ARG5(r) (r)->x[5]
 #define RESULT(r) (r)->x[0]
 #define FRAME_POINTER(r) (r)->x[29]
+enum { SYS_MPROTECT = 226, SYS_SET_ROBUST_LIST = 99 };
 enum { SYS_MMAP = 222, SYS_CLONE = 220, SYS_FORK = 220, SYS_CLONE3 = 435 };
 #else
 #error "define TARGET_x86_64 or TARGET_aarch64"
@@ -84,6 +86,7 @@ struct qstr { const unsigned char *name; };
 struct dentry { struct qstr d_name; };
 struct path { struct dentry *dentry; };
 struct file { struct path f_path; };
+struct mm_struct { struct file *exe_file; };
 struct fdtable { struct file **fd; };
 struct files_struct { struct fdtable *fdt; };
 typedef struct { int counter; } atomic_t;
@@ -108,6 +111,7 @@ struct task_struct {
     struct pid *thread_pid;
     struct completion *vfork_done;
     char comm[16];
+    struct mm_struct *mm;
     struct files_struct *files;
     struct signal_struct *signal;
     struct thread_struct thread;

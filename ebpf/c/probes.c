@@ -57,17 +57,20 @@ int on_enter(struct registers *regs) {
         usage(thread, probe, detail, 0, ARG0(regs), ARG1(regs), ARG2(regs), ARG3(regs));
         break;
     case PROBE_CALL:
-    case PROBE_NEW_CONTEXT:
         enter_call(regs, thread, cookie);
+        break;
+    case PROBE_ERROR_TEXT:
+        error_text(regs, thread, detail);
         break;
     case PROBE_SET_DEVICE:
         thread->device = ARG0(regs);
+        thread->context = 0;
         break;
     case PROBE_SET_CONTEXT:
-        context_set(thread, ARG0(regs));
+        enter_context(thread, ARG0(regs), known_context(thread, ARG0(regs)));
         break;
     case PROBE_POP_CONTEXT:
-        thread->device = thread->outer_device;
+        leave_context(thread);
         break;
     }
     return 0;

@@ -3,13 +3,9 @@
 // objects are copied once, while they are certain to be alive.
 #pragma once
 
-#include "state.h"
+#include "output.h"
 
-enum { MAX_FRAMES = 256, FEW_FRAMES = 64, MAX_PYTHON_THREADS = 1024 };
-// Offsets that recorder/python/layout.c asserts for every version.
-enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_DATA = 32, UNICODE_STATE = 32 };
-enum { OWNED_BY_THREAD = 0, FIRST_SHIM_OWNER = 3 };
-enum { UNICODE_COMPACT = 1 << 5, UNICODE_ASCII = 1 << 6 };
+enum { FEW_FRAMES = 64, MAX_PYTHON_THREADS = 1024 };
 
 #define PYTHON_OR_RETURN                                                         \
     struct thread *thread = find_thread();                                       \
@@ -108,7 +104,7 @@ static __always_inline void copy_span(void *to, u64 room, struct span *span) {
 
 static __always_inline int send_code(struct thread *thread, struct interpreter *python, u64 code,
                                      struct span *table, const u64 table_room) {
-    struct code_record *record = bpf_ringbuf_reserve(&records, sizeof *record + table_room, 0);
+    struct code_record *record = reserve(sizeof *record + table_room, thread->is_vital);
     if (!record) return 0;
     record->header = header_for(RECORD_CODE, thread->pid, thread->tid);
     record->address = code;
@@ -161,7 +157,7 @@ __noinline int describe_frame(u64 address) {
 
 static __always_inline u64 send_frames(struct thread *thread, const u64 room) {
     struct stack_record *record =
-        bpf_ringbuf_reserve(&records, sizeof *record + room * sizeof(struct frame), 0);
+        reserve(sizeof *record + room * sizeof(struct frame), thread->is_vital);
     if (!record) return 0;
     record->header = header_for(RECORD_STACK, thread->pid, thread->tid);
     record->depth = 0;
@@ -261,7 +257,8 @@ __noinline u64 backward_top_frame(void) {
     return 0;
 }
 
-static __always_inline struct stacks python_stacks(struct thread *thread) {
+static __always_inline struct stacks python_stacks(struct thread *thread, int is_vital) {
+    thread->is_vital = is_vital;
     struct stacks stacks = {};
     u64 top = own_top_frame();
     if (top) stacks.own = identify_stack(top);

@@ -37,7 +37,7 @@ enum {
     PROBE_SET_DEVICE = 12,
     PROBE_SET_CONTEXT = 13,
     PROBE_POP_CONTEXT = 14,
-    PROBE_NEW_CONTEXT = 15, // Detail: which argument is the device, and CONTEXT_CURRENT.
+    PROBE_ERROR_TEXT = 15, // Detail: the recorder's number for the call.
     PROBE_CODE_FREED = 16,
 };
 
@@ -45,9 +45,24 @@ enum { POOL_AT_CALL = 1, POOL_AT_ENTRY = 2 };
 enum { FRACTION_AT_SP = 1 << 16, FRACTION_AT_FP = 1 << 17 };
 enum { SETTINGS_CHARS = 0, SETTINGS_STRING = 1, SETTINGS_OPTIONAL = 2 };
 enum { CALL_OUT_0 = 1 << 8, CALL_OUT_1 = 1 << 9, CALL_LOCATION = 1 << 10 };
-enum { CONTEXT_CURRENT = 1 << 8 };
+enum {
+    CALL_IF_REFUSED = 1 << 11,   // It is recorded only if it ran out of memory.
+    CALL_ENDS_CONTEXT = 1 << 12,
+    CALL_NEW_CONTEXT = 1 << 13,  // Which argument is its device follows, from CALL_DEVICE_SHIFT.
+    CONTEXT_CREATED = 1 << 14,   // The new context is not the primary one, and becomes current.
+    CALL_DEVICE_SHIFT = 16,
+};
 enum { FLAG_NESTED = 1, FLAG_IN_EMPTY_CACHE = 2, FLAG_IN_GC = 4, FLAG_OOM_KILL = 8 };
 enum { ACTION_ALLOC = 0, ACTION_FREE_REQUESTED = 1, ACTION_FREE_COMPLETED = 2, ACTION_OOM = 8 };
+
+// CUDA's error, c10::DeviceType::CUDA, and the size of libstdc++'s string.
+enum { OUT_OF_MEMORY = 2, DEVICE_TYPE_CUDA = 1, STRING_BYTES = 32 };
+
+enum { MAX_FRAMES = 256 };
+// Offsets that recorder/python/layout.c asserts for every version.
+enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_DATA = 32, UNICODE_STATE = 32, TYPE_DEALLOC = 48 };
+enum { OWNED_BY_THREAD = 0, FIRST_SHIM_OWNER = 3 };
+enum { UNICODE_COMPACT = 1 << 5, UNICODE_ASCII = 1 << 6 };
 
 // Every record in the `records` ring begins with this.
 struct header {
@@ -82,7 +97,8 @@ struct call_record {
     u32 detail;
     s32 result;
     u64 began, caller;
-    u64 arguments[5];
+    u64 arguments[4];
+    u64 context; // the thread's, if it is not a primary one
     u64 outputs[2];
     struct stacks stacks;
 };
@@ -137,18 +153,26 @@ struct mapping_record {
 };
 
 // The `wakeups` ring carries what cannot wait for the next drain.
-enum { WAKE_LIBRARY = 1, WAKE_EXEC = 2, WAKE_EXIT = 3, WAKE_SHORTAGE = 4, WAKE_TOTALS_DONE = 5 };
+enum { WAKE_LIBRARY = 1, WAKE_RESUME = 2, WAKE_EXIT = 3, WAKE_SHORTAGE = 4, WAKE_TOTALS_DONE = 5 };
 struct wakeup {
     u32 reason, pid, paused;
+};
+enum { PAUSE_ABANDONED = 0 };
+
+// A vital record that found the ring full.
+struct overflow_entry {
+    struct header header;
+    u8 rest[96];
 };
 
 struct config {
     u32 pid_namespace;
-    u32 recorder;
+    u32 recorder, watchdog;
+    u32 session; // the recorder's, or 0 if it began outside the PID namespace
+    u32 ordinary_bytes; // how much of the ring the records that are not vital may fill
     u32 follow_recorder; // whether the recorder's own children are the job
     u32 whole_node;
     u32 may_pause;
-    u32 pausable_group;
     u32 pausable_user; // ANY_USER or a uid
 };
 enum { ANY_USER = 0x7fffffff };
@@ -159,6 +183,7 @@ struct counters {
     u64 threads;   // hits by a thread that the table had no room for
     u64 processes; // processes that the table had no room for
     u64 wakeups;
+    u64 overflows; // vital records that were put in `overflow`, and so not dropped
 };
 
 enum { PROCESS_HAS_LIBRARIES = 1, PROCESS_USED_CUDA = 2, PROCESS_NEWBORN = 4, PROCESS_LATE = 8 };

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only
-// The maps, and what every probe does with them.
+// The maps, and how a probe finds its process and thread in them.
 #pragma once
 
 #include "kernel.h"
@@ -22,8 +22,10 @@ struct walk {
 struct thread {
     u32 pid, tid;
     u8 device, outer_device, is_autograd, is_unnamed, used_cuda;
-    u32 depth;
-    u64 runnable_since, last_shortage;
+    u8 is_vital; // whether the stack being sent is that of a vital record
+    u32 depth, last_error_named;
+    u64 context, outer_context; // 0 for a primary one
+    u64 runnable_since, last_shortage, last_refusal;
     u64 emptying_sp, emptying_caller;
     u64 pointer, interpreter, python_thread, threads_made, backward_thread;
     u64 backward_code, backward_epoch, window_start, window_end;
@@ -57,11 +59,12 @@ RING(wakeups, 256 << 10);
 MAP(config, MAP_ARRAY, 1, u32, struct config);
 MAP(counters, MAP_ARRAY, 1, u32, struct counters);
 MAP(processes, MAP_HASH, 8192, u32, struct process);
-MAP(pausable, MAP_HASH, 1024, u32, u32);
+MAP(pauses, MAP_HASH, 1024, u32, u64); // when each began, or PAUSE_ABANDONED
+MAP(overflow, MAP_HASH, 2048, struct pair, struct overflow_entry);
 MAP(interpreters, MAP_HASH, 2048, u32, struct interpreter);
 MAP(totals_wanted, MAP_HASH, 2048, u32, u32);
 MAP(threads, MAP_HASH, 2048, u32, struct thread); // by the kernel's own thread id
-MAP(contexts, MAP_LRU_HASH, 4096, struct pair, u32);
+MAP(contexts, MAP_LRU_HASH, 4096, struct pair, u32); // the device, and CONTEXT_CREATED
 MAP(waits, MAP_HASH, 4096, struct wait_key, struct wait);
 // The recorder changes the generation to have all stacks and code objects sent again.
 MAP(generations, MAP_ARRAY, 1, u32, u32);
@@ -151,41 +154,4 @@ __noinline int add_thread(u32 key) {
 static __always_inline struct thread *find_thread(void) {
     u32 key = bpf_get_current_pid_tgid();
     return bpf_map_lookup_elem(&threads, &key);
-}
-
-static __always_inline struct header header_for(u8 kind, u32 pid, u32 tid) {
-    struct counters *all = only(&counters);
-    return (struct header){
-        .kind = kind,
-        .device = NO_DEVICE,
-        .lost = all ? all->events : 0,
-        .pid = pid,
-        .tid = tid,
-        .time = bpf_ktime_get_ns(),
-    };
-}
-
-// Reserves a record whose loss is a lost event.
-static __always_inline void *begin_record(u64 size, u8 kind, u32 pid, u32 tid) {
-    struct header *header = bpf_ringbuf_reserve(&records, size, 0);
-    if (header)
-        *header = header_for(kind, pid, tid);
-    else
-        COUNT(events);
-    return header;
-}
-
-// The recorder drains on a timer, since waking it would cost the job an interrupt for each event.
-static __always_inline void send(void *record) { bpf_ringbuf_submit(record, RING_NO_WAKEUP); }
-
-static __always_inline void wake(u32 reason, u32 pid, int pause) {
-    struct wakeup *wakeup = bpf_ringbuf_reserve(&wakeups, sizeof *wakeup, 0);
-    if (!wakeup) {
-        COUNT(wakeups);
-        return;
-    }
-    // Only with the wakeup reserved is it certain that the recorder will resume the process.
-    u32 paused = pause && bpf_send_signal_thread(SIGSTOP) == 0;
-    *wakeup = (struct wakeup){reason, pid, paused};
-    bpf_ringbuf_submit(wakeup, RING_FORCE_WAKEUP);
 }

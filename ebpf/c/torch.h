@@ -5,41 +5,37 @@
 
 #include "cuda.h"
 
-enum { DEVICE_TYPE_CUDA = 1, BLOCK_BYTES = 128, STRING_BYTES = 32 };
+enum { BLOCK_BYTES = 128 };
 
-static __always_inline struct allocator_record *allocator_record(struct thread *thread, u8 probe,
-                                                                 u8 device) {
-    struct allocator_record *record =
-        begin_record(sizeof *record, RECORD_ALLOCATOR, thread->pid, thread->tid);
-    if (!record) return 0;
-    __builtin_memset(&record->action, 0, sizeof *record - sizeof record->header);
+static __always_inline void send_allocator(union small_record *record, struct thread *thread,
+                                           u8 probe, u8 device, u8 flags, int is_vital) {
+    record->header = header_for(RECORD_ALLOCATOR, thread->pid, thread->tid);
     record->header.probe = probe;
     record->header.device = device;
-    return record;
+    record->header.flags = flags;
+    send_copy(record, sizeof record->allocator, is_vital);
 }
 
 // record_trace(this, action, address, size, stream, device, pool, ...)
 static __always_inline void trace(struct registers *regs, struct thread *thread, u32 pool_place) {
     u32 action = ARG1(regs);
     int is_free = action == ACTION_FREE_REQUESTED || action == ACTION_FREE_COMPLETED;
-    struct stacks stacks = {};
-    if (!is_free) stacks = python_stacks(thread);
+    union small_record whole = {.entry = {}};
+    struct allocator_record *record = &whole.allocator;
+    if (!is_free) record->stacks = python_stacks(thread, action == ACTION_OOM);
     if (action == ACTION_OOM) report_shortage(thread);
     if (action == ACTION_ALLOC || action == ACTION_OOM) {
         thread->emptying_sp = 0;
         if (thread->device == NO_DEVICE) thread->device = ARG5(regs);
         note_cuda_use(thread);
     }
-    struct allocator_record *record = allocator_record(thread, PROBE_TRACE, ARG5(regs));
-    if (!record) return;
     record->action = action;
     record->address = ARG2(regs);
     record->size = ARG3(regs);
     record->stream = ARG4(regs);
-    record->stacks = stacks;
-    record->header.flags = empty_cache_flag(thread, regs->sp);
+    u8 flags = empty_cache_flag(thread, regs->sp);
     if (is_free) {
-        if (collector_is_running(thread)) record->header.flags |= FLAG_IN_GC;
+        if (collector_is_running(thread)) flags |= FLAG_IN_GC;
     } else if (pool_place) {
 #if defined(TARGET_x86_64)
         u64 pool = regs->sp + (pool_place == POOL_AT_ENTRY ? 8 : 0);
@@ -49,13 +45,12 @@ static __always_inline void trace(struct registers *regs, struct thread *thread,
         record->pool[1] = regs->x[7];
 #endif
     }
-    send(record);
+    send_allocator(&whole, thread, PROBE_TRACE, ARG5(regs), flags, action == ACTION_OOM);
 }
 
 // insert_events(this, Block *), which is called for a free that must wait for another stream.
 static __always_inline void deferred_free(struct registers *regs, struct thread *thread) {
-    struct header *header =
-        begin_record(sizeof *header + BLOCK_BYTES, RECORD_BYTES, thread->pid, thread->tid);
+    struct header *header = begin_record(sizeof *header + BLOCK_BYTES, RECORD_BYTES, thread, 0);
     if (!header) return;
     header->probe = PROBE_DEFERRED;
     header->flags = collector_is_running(thread) ? FLAG_IN_GC : 0;
@@ -70,8 +65,7 @@ static __always_inline void settings(struct registers *regs, struct thread *thre
         text = 0;
     else if (form != SETTINGS_CHARS)
         text = read_word(text);
-    struct bytes_record *record =
-        begin_record(sizeof *record, RECORD_BYTES, thread->pid, thread->tid);
+    struct bytes_record *record = begin_record(sizeof *record, RECORD_BYTES, thread, 1);
     if (!record) return;
     record->header.probe = PROBE_SETTINGS;
     if (bpf_probe_read_user_str(record->bytes, sizeof record->bytes, (void *)text) <= 0)
@@ -83,30 +77,27 @@ static __always_inline void settings(struct registers *regs, struct thread *thre
 // sits just after the function has put the value on its stack.
 static __always_inline void fraction(struct registers *regs, struct thread *thread, u32 detail) {
     u64 sp = regs->sp, fp = FRAME_POINTER(regs);
-    struct allocator_record *record = allocator_record(thread, PROBE_FRACTION, ARG1(regs));
-    if (!record) return;
+    union small_record record = {.entry = {}};
     u64 place = (detail & FRACTION_AT_SP ? sp : fp) + (short)detail;
-    record->action = detail && !bpf_probe_read_user(&record->address, 8, (void *)place);
-    send(record);
+    record.allocator.action =
+        detail && !bpf_probe_read_user(&record.allocator.address, 8, (void *)place);
+    send_allocator(&record, thread, PROBE_FRACTION, ARG1(regs), 0, 1);
 }
 
 static __always_inline void empty_cache(struct registers *regs, struct thread *thread) {
     thread->emptying_sp = regs->sp;
     thread->emptying_caller = return_address(regs);
-    struct stacks stacks = python_stacks(thread);
-    struct allocator_record *record = allocator_record(thread, PROBE_EMPTY_CACHE, NO_DEVICE);
-    if (!record) return;
-    record->stacks = stacks;
-    send(record);
+    union small_record record = {.entry = {}};
+    record.allocator.stacks = python_stacks(thread, 0);
+    send_allocator(&record, thread, PROBE_EMPTY_CACHE, NO_DEVICE, 0, 0);
 }
 
 // The pool calls all begin (this, device, pool).
 static __always_inline void pool_call(struct registers *regs, struct thread *thread, u8 probe) {
-    struct allocator_record *record = allocator_record(thread, probe, ARG1(regs));
-    if (!record) return;
-    record->pool[0] = ARG2(regs);
-    record->pool[1] = ARG3(regs);
-    send(record);
+    union small_record record = {.entry = {}};
+    record.allocator.pool[0] = ARG2(regs);
+    record.allocator.pool[1] = ARG3(regs);
+    send_allocator(&record, thread, probe, ARG1(regs), 0, 0);
 }
 
 // The profiler's hooks, which pass the allocator's totals. The record's `pool` holds them.
@@ -114,28 +105,26 @@ static __always_inline void pool_call(struct registers *regs, struct thread *thr
 static __always_inline void usage(struct thread *thread, u8 probe, u32 is_only_source, u64 address,
                                   s64 size, u64 allocated, u64 reserved, u64 device) {
     if ((u8)device != DEVICE_TYPE_CUDA) return;
-    struct stacks stacks = {};
-    if (is_only_source) {
-        note_cuda_use(thread);
-        thread->emptying_sp = 0;
-        if (size > 0) stacks = python_stacks(thread);
-        if (probe == PROBE_USAGE_OOM) report_shortage(thread);
-    } else if (probe == PROBE_USAGE) {
-        u32 *wanted = bpf_map_lookup_elem(&totals_wanted, &thread->pid);
-        if (!wanted || !*wanted) return;
-        u32 left = *wanted;
-        *wanted = left ? left - 1 : 0;
-        if (left <= 1) wake(WAKE_TOTALS_DONE, thread->pid, 0);
-    }
-    struct allocator_record *record = allocator_record(thread, probe, device >> 8);
-    if (!record) return;
+    union small_record whole = {.entry = {}};
+    struct allocator_record *record = &whole.allocator;
     record->action = is_only_source;
     record->address = address;
     record->size = size;
     record->pool[0] = allocated;
     record->pool[1] = reserved;
-    record->stacks = stacks;
-    if (is_only_source && size < 0 && collector_is_running(thread))
-        record->header.flags = FLAG_IN_GC;
-    send(record);
+    int is_oom = probe == PROBE_USAGE_OOM;
+    if (is_only_source) {
+        note_cuda_use(thread);
+        thread->emptying_sp = 0;
+        if (size > 0) record->stacks = python_stacks(thread, is_oom);
+        if (is_oom) report_shortage(thread);
+    } else if (!is_oom) {
+        u32 *wanted = bpf_map_lookup_elem(&totals_wanted, &thread->pid);
+        if (!wanted || !*wanted) return;
+        u32 left = *wanted;
+        *wanted = left ? left - 1 : 0;
+        if (left <= 1) wake(WAKE_TOTALS_DONE, thread->pid);
+    }
+    u8 flags = is_only_source && size < 0 && collector_is_running(thread) ? FLAG_IN_GC : 0;
+    send_allocator(&whole, thread, probe, device >> 8, flags, is_oom);
 }

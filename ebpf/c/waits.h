@@ -11,6 +11,10 @@ struct turns {
     u32 id, unused;
 };
 
+// The scheduler shares a busy CPU far oftener than this. A longer turn spans a time when these
+// hooks were off, and would stand as the longest for as long again.
+enum { LONGEST_TURN_NS = 1000 * 1000 * 1000 };
+
 MAP(turns, MAP_PERCPU_ARRAY, 1, u32, struct turns);
 
 SEC("tp_btf/sched_wakeup")
@@ -46,6 +50,7 @@ int on_switch(u64 *arguments) {
     struct turns *cpu = only(&turns);
     if (!cpu) return 0;
     u64 now = bpf_ktime_get_ns(), length = now - cpu->switched;
+    if (length > LONGEST_TURN_NS) length = LONGEST_TURN_NS;
     u32 key = previous->pid;
     struct thread *thread = bpf_map_lookup_elem(&threads, &key);
     if (thread) thread->runnable_since = preempted || !previous->__state ? now : 0;

@@ -1,4 +1,4 @@
-// Generated from c/records.h, which describes each item, by generate.py.
+// Generated from records.h, which describes each item, by generate.py.
 
 pub const RECORD_ALLOCATOR: u32 = 1;
 pub const RECORD_CALL: u32 = 2;
@@ -22,7 +22,7 @@ pub const PROBE_CALL: u32 = 11;
 pub const PROBE_SET_DEVICE: u32 = 12;
 pub const PROBE_SET_CONTEXT: u32 = 13;
 pub const PROBE_POP_CONTEXT: u32 = 14;
-pub const PROBE_NEW_CONTEXT: u32 = 15;
+pub const PROBE_ERROR_TEXT: u32 = 15;
 pub const PROBE_CODE_FREED: u32 = 16;
 pub const POOL_AT_CALL: u32 = 1;
 pub const POOL_AT_ENTRY: u32 = 2;
@@ -34,7 +34,11 @@ pub const SETTINGS_OPTIONAL: u32 = 2;
 pub const CALL_OUT_0: u32 = 1 << 8;
 pub const CALL_OUT_1: u32 = 1 << 9;
 pub const CALL_LOCATION: u32 = 1 << 10;
-pub const CONTEXT_CURRENT: u32 = 1 << 8;
+pub const CALL_IF_REFUSED: u32 = 1 << 11;
+pub const CALL_ENDS_CONTEXT: u32 = 1 << 12;
+pub const CALL_NEW_CONTEXT: u32 = 1 << 13;
+pub const CONTEXT_CREATED: u32 = 1 << 14;
+pub const CALL_DEVICE_SHIFT: u32 = 16;
 pub const FLAG_NESTED: u32 = 1;
 pub const FLAG_IN_EMPTY_CACHE: u32 = 2;
 pub const FLAG_IN_GC: u32 = 4;
@@ -43,16 +47,30 @@ pub const ACTION_ALLOC: u32 = 0;
 pub const ACTION_FREE_REQUESTED: u32 = 1;
 pub const ACTION_FREE_COMPLETED: u32 = 2;
 pub const ACTION_OOM: u32 = 8;
+pub const OUT_OF_MEMORY: u32 = 2;
+pub const DEVICE_TYPE_CUDA: u32 = 1;
+pub const STRING_BYTES: u32 = 32;
+pub const MAX_FRAMES: u32 = 256;
+pub const OBJECT_TYPE: u32 = 8;
+pub const OBJECT_LENGTH: u32 = 16;
+pub const BYTES_DATA: u32 = 32;
+pub const UNICODE_STATE: u32 = 32;
+pub const TYPE_DEALLOC: u32 = 48;
+pub const OWNED_BY_THREAD: u32 = 0;
+pub const FIRST_SHIM_OWNER: u32 = 3;
+pub const UNICODE_COMPACT: u32 = 1 << 5;
+pub const UNICODE_ASCII: u32 = 1 << 6;
 pub const NO_DEVICE: u32 = 255;
 pub const CODE_NONE: u32 = 0;
 pub const CODE_UNREADABLE: u32 = 1;
 pub const NAME_BYTES: u32 = 256;
 pub const FILE_BYTES: u32 = 768;
 pub const WAKE_LIBRARY: u32 = 1;
-pub const WAKE_EXEC: u32 = 2;
+pub const WAKE_RESUME: u32 = 2;
 pub const WAKE_EXIT: u32 = 3;
 pub const WAKE_SHORTAGE: u32 = 4;
 pub const WAKE_TOTALS_DONE: u32 = 5;
+pub const PAUSE_ABANDONED: u32 = 0;
 pub const ANY_USER: u32 = 0x7fffffff;
 pub const PROCESS_HAS_LIBRARIES: u32 = 1;
 pub const PROCESS_USED_CUDA: u32 = 2;
@@ -104,7 +122,8 @@ pub struct CallRecord {
     pub result: i32,
     pub began: u64,
     pub caller: u64,
-    pub arguments: [u64; 5],
+    pub arguments: [u64; 4],
+    pub context: u64,
     pub outputs: [u64; 2],
     pub stacks: Stacks,
 }
@@ -192,13 +211,23 @@ map_value!(Wakeup);
 
 #[repr(C)]
 #[derive(Debug, Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct OverflowEntry {
+    pub header: Header,
+    pub rest: [u8; 96],
+}
+map_value!(OverflowEntry);
+
+#[repr(C)]
+#[derive(Debug, Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Config {
     pub pid_namespace: u32,
     pub recorder: u32,
+    pub watchdog: u32,
+    pub session: u32,
+    pub ordinary_bytes: u32,
     pub follow_recorder: u32,
     pub whole_node: u32,
     pub may_pause: u32,
-    pub pausable_group: u32,
     pub pausable_user: u32,
 }
 map_value!(Config);
@@ -210,6 +239,7 @@ pub struct Counters {
     pub threads: u64,
     pub processes: u64,
     pub wakeups: u64,
+    pub overflows: u64,
 }
 map_value!(Counters);
 

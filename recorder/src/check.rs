@@ -86,11 +86,11 @@ pub fn require() -> Result<()> {
     REQUIREMENTS.iter().try_for_each(|requirement| requirement().map(drop))
 }
 
-/// Proves that probes load and attach, on a function of the recorder's that is never called.
-fn probes_work() -> Result<String> {
+/// Proves that probes load and attach, in a throwaway child.
+fn tried_probes() -> Result<Probes> {
     let (mut probes, _) = Probes::load(256 << 10)?;
     probes.try_attaching()?;
-    Ok(format!("the probes load, and attach through {}", probes.attachment_name()))
+    Ok(probes)
 }
 
 fn sees_other_users() -> Result<String> {
@@ -113,8 +113,8 @@ fn sees_whole_node() -> Result<String> {
     Ok("sees every process on the node".into())
 }
 
-fn return_probes_are_safe() -> Result<String> {
-    if Release::running().seccomp_breaks_return_probes() {
+fn return_probes_are_safe(survive_seccomp: bool) -> Result<String> {
+    if !survive_seccomp {
         bail!(
             "on this kernel a return probe can crash a process under seccomp, so such processes \
              (most containers) are recorded without CUDA calls. Linux 6.12.14 and 6.13.3 fix it"
@@ -141,17 +141,16 @@ fn has_nvml(library: Option<&Path>) -> Result<String> {
 pub fn report(nvml: Option<&Path>) -> ExitCode {
     let mut required =
         REQUIREMENTS.map(|requirement| requirement()).into_iter().collect::<Vec<_>>();
+    let mut under_seccomp = None;
     if required.iter().all(Result::is_ok) {
-        required.push(probes_work());
+        required.push(tried_probes().map(|probes| {
+            under_seccomp = Some(return_probes_are_safe(probes.return_probes_survive_seccomp));
+            format!("the probes load, and attach through {}", probes.attachment_name())
+        }));
     }
     let can_record = required.iter().all(Result::is_ok);
-    let optional = [
-        sees_other_users(),
-        sees_whole_node(),
-        return_probes_are_safe(),
-        has_pressure(),
-        has_nvml(nvml),
-    ];
+    let optional = [sees_other_users(), sees_whole_node()].into_iter().chain(under_seccomp);
+    let optional = optional.chain([has_pressure(), has_nvml(nvml)]);
 
     let colour = std::io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());

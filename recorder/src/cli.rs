@@ -30,7 +30,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub action: Option<Action>,
 
-    /// The capture file, or a folder of them [default: ingero-DATE-TIME.ingcap]
+    /// The capture file, a folder of them, or - for standard output [default: ingero-DATE-TIME.ingcap]
     #[arg(short, long, value_name = "FILE|DIR")]
     pub output: Option<PathBuf>,
 

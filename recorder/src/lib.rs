@@ -30,6 +30,9 @@ use std::process::ExitCode;
 /// Runs the command line of `ingero-record`. Call it from `main`, before any thread starts: it may
 /// fork, it blocks signals, and it dies of any signal that killed its job.
 pub fn run() -> ExitCode {
+    if let Some(code) = kernel::watchdog::run_if_asked() {
+        return code;
+    }
     let cli = Cli::parse_or_exit();
     let outcome = match &cli.action {
         Some(Action::Check { nvml }) => Ok(check::report(nvml.as_deref())),

@@ -10,8 +10,8 @@ use crate::job::keeper::{self, Role};
 use crate::job::{self, Environment, Job, Owner, Signals};
 use crate::kernel;
 use crate::status;
-use crate::store::{SizeReached, Store};
-use anyhow::Result;
+use crate::store::{self, SizeReached, Store};
+use anyhow::{Result, bail};
 use nix::sys::signalfd::siginfo;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -33,6 +33,12 @@ struct Session<'a> {
 }
 
 pub fn record(cli: &Cli) -> Result<ExitCode> {
+    if scope(cli) == Scope::Job && cli.output.as_deref().is_some_and(store::is_standard_output) {
+        bail!(
+            "standard output is the job's, so the capture cannot go there. Name a file, or a pipe \
+             of its own: -o >(COMMAND), or one made by mkfifo"
+        );
+    }
     check::require()?;
     if let Some(pid) = cli.pid {
         discover::require_process(pid)?;
@@ -65,7 +71,9 @@ pub fn record(cli: &Cli) -> Result<ExitCode> {
         if let Err(error) = &written {
             status::say(format_args!("recording to {} stopped: {error}", store.path().display()));
         }
-        if !cli.quiet {
+        if !cli.quiet && store.is_stream() {
+            status::say(format_args!("streamed {}", progress.get()));
+        } else if !cli.quiet {
             status::show_summary(progress.get(), &store.path(), written.is_ok());
         }
         written.is_err_and(|error| !error.get_ref().is_some_and(|it| it.is::<SizeReached>()))
@@ -141,12 +149,13 @@ impl<'a> Session<'a> {
     ) -> Result<Self> {
         status::speak_in_background();
         let (mailbox, inbox) = drain::mailbox();
-        let sampler = Sampler::start(cli.nvml.clone(), mailbox.clone());
-        let scope = scope(cli);
+        let (scope, progress) = (scope(cli), SharedProgress::default());
+        let shared = progress.clone();
+        let is_wanted = move || scope != Scope::Node || shared.gpu_is_in_use();
+        let sampler = Sampler::start(cli.nvml.clone(), mailbox.clone(), is_wanted);
         let (mut engine, feed) = start_engine(cli, scope, mailbox.clone())?;
 
         let zero = kernel::monotonic_ns();
-        let progress = SharedProgress::default();
         let (finished, drained) = oneshot::channel();
         let setup =
             drain::Setup { store: store.clone(), level: cli.level, stacks: !cli.no_stack, zero };
@@ -223,9 +232,7 @@ impl<'a> Session<'a> {
 
     fn ends_recording(&mut self, received: &siginfo) -> io::Result<bool> {
         let Some(job) = &mut self.job else {
-            let ending = [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT];
-            let number = received.ssi_signo as i32;
-            return Ok(ending.contains(&number) || number == libc::SIGHUP && !job::ignores_hangup());
+            return Ok(job::ends_recording(received));
         };
         // Once the job has been waited for, its pid may be another process's.
         if job.status()?.is_some() {

@@ -33,6 +33,20 @@ pub enum Shape {
     Stream,
     /// `(*free, *total)`
     Info,
+    /// Any. It takes memory of a size that it does not state, and is recorded only when refused.
+    Unsized,
+    /// `(*context, device)`
+    RetainContext,
+    /// `(*context, ...)`, with the device as the parameter of this number.
+    CreateContext(u32),
+    /// `(context)`
+    DestroyContext,
+    /// `(device)`
+    ResetDevice,
+    /// `()`
+    ResetCurrentDevice,
+    /// `(error, ...)`
+    ErrorText,
 }
 
 pub struct Call {
@@ -42,8 +56,8 @@ pub struct Call {
 }
 
 macro_rules! calls {
-    ($($symbol:literal $op:ident $shape:ident,)*) => {
-        &[$(Call { symbol: $symbol, op: Op::$op, shape: Shape::$shape }),*]
+    ($($symbol:literal $op:ident $shape:ident $(($place:literal))?,)*) => {
+        &[$(Call { symbol: $symbol, op: Op::$op, shape: Shape::$shape $(($place))? }),*]
     };
 }
 
@@ -85,23 +99,96 @@ pub const CALLS: &[Call] = calls! {
     "cuMemAddressReserve" CuMemAddressReserve Alloc,
     "cuMemAddressFree" CuMemAddressFree Range,
     "cuMemSetAccess" CuMemSetAccess Range,
+
+    "cudaDeviceReset" CudaDeviceReset ResetCurrentDevice,
+    "cuDevicePrimaryCtxRetain" CuDevicePrimaryCtxRetain RetainContext,
+    "cuDevicePrimaryCtxReset" CuDevicePrimaryCtxReset ResetDevice,
+    "cuDevicePrimaryCtxReset_v2" CuDevicePrimaryCtxReset ResetDevice,
+    "cuCtxCreate_v2" CuCtxCreate CreateContext(2),
+    "cuCtxCreate_v3" CuCtxCreate CreateContext(4),
+    "cuCtxCreate_v4" CuCtxCreate CreateContext(3),
+    "cuCtxDestroy_v2" CuCtxDestroy DestroyContext,
+
+    "cudaHostAlloc" CudaHostAlloc Alloc,
+    "cudaMallocHost" CudaHostAlloc Alloc,
+    "cudaFreeHost" CudaFreeHost Free,
+    "cudaHostRegister" CudaHostRegister Range,
+    "cudaHostUnregister" CudaHostUnregister Free,
+    "cuMemHostAlloc" CuMemHostAlloc Alloc,
+    "cuMemAllocHost_v2" CuMemHostAlloc Alloc,
+    "cuMemFreeHost" CuMemFreeHost Free,
+    "cuMemHostRegister_v2" CuMemHostRegister Range,
+    "cuMemHostUnregister" CuMemHostUnregister Free,
+
+    "cudaStreamCreate" CudaStreamCreate Unsized,
+    "cudaStreamCreateWithFlags" CudaStreamCreate Unsized,
+    "cudaStreamCreateWithPriority" CudaStreamCreate Unsized,
+    "cudaDeviceSetLimit" CudaDeviceSetLimit Unsized,
+    "cudaGraphInstantiate" CudaGraphInstantiate Unsized,
+    "cudaGraphInstantiateWithFlags" CudaGraphInstantiate Unsized,
+    "cudaGraphUpload" CudaGraphUpload Unsized,
+    "cudaMemPoolCreate" CudaMemPoolCreate Unsized,
+    "cudaMallocArray" CudaMallocArray Unsized,
+    "cudaMalloc3DArray" CudaMallocArray Unsized,
+    "cudaMallocMipmappedArray" CudaMallocArray Unsized,
+    "cudaIpcOpenMemHandle" CudaIpcOpenMemHandle Unsized,
+    "cudaDeviceEnablePeerAccess" CudaDeviceEnablePeerAccess Unsized,
+    "cuStreamCreate" CuStreamCreate Unsized,
+    "cuStreamCreateWithPriority" CuStreamCreate Unsized,
+    "cuCtxSetLimit" CuCtxSetLimit Unsized,
+    "cuGraphInstantiateWithFlags" CuGraphInstantiate Unsized,
+    "cuGraphInstantiateWithParams" CuGraphInstantiate Unsized,
+    "cuGraphInstantiateWithParams_ptsz" CuGraphInstantiate Unsized,
+    "cuGraphUpload" CuGraphUpload Unsized,
+    "cuGraphUpload_ptsz" CuGraphUpload Unsized,
+    "cuMemPoolCreate" CuMemPoolCreate Unsized,
+    "cuArrayCreate_v2" CuArrayCreate Unsized,
+    "cuArray3DCreate_v2" CuArrayCreate Unsized,
+    "cuMipmappedArrayCreate" CuArrayCreate Unsized,
+    "cuIpcOpenMemHandle_v2" CuIpcOpenMemHandle Unsized,
+    "cuCtxEnablePeerAccess" CuCtxEnablePeerAccess Unsized,
+    "cuModuleLoad" CuModuleLoad Unsized,
+    "cuModuleLoadData" CuModuleLoad Unsized,
+    "cuModuleLoadDataEx" CuModuleLoad Unsized,
+    "cuModuleLoadFatBinary" CuModuleLoad Unsized,
+    "cuModuleGetFunction" CuModuleGetFunction Unsized,
+    "cuLibraryLoadData" CuLibraryLoad Unsized,
+    "cuLibraryLoadFromFile" CuLibraryLoad Unsized,
+    "cuLibraryGetModule" CuLibraryGetModule Unsized,
+    "cuFuncLoad" CuFuncLoad Unsized,
+    "cuMulticastBindMem" CuMulticastBindMem Unsized,
+    "cuMulticastBindAddr" CuMulticastBindMem Unsized,
+
+    "cudaGetErrorString" CudaGetErrorString ErrorText,
+    "cudaGetErrorName" CudaGetErrorString ErrorText,
+    "cuGetErrorString" CuGetErrorString ErrorText,
+    "cuGetErrorName" CuGetErrorString ErrorText,
 };
 
 /// Calls that only tell which device a thread is on.
-const DEVICE_CALLS: [(&str, u32, u32); 8] = [
+const DEVICE_CALLS: [(&str, u32, u32); 4] = [
     ("cudaSetDevice", abi::PROBE_SET_DEVICE, 0),
     ("cuCtxSetCurrent", abi::PROBE_SET_CONTEXT, 0),
     ("cuCtxPushCurrent_v2", abi::PROBE_SET_CONTEXT, 0),
     ("cuCtxPopCurrent_v2", abi::PROBE_POP_CONTEXT, 0),
-    ("cuDevicePrimaryCtxRetain", abi::PROBE_NEW_CONTEXT, 1),
-    ("cuCtxCreate_v2", abi::PROBE_NEW_CONTEXT, 2 | abi::CONTEXT_CURRENT),
-    ("cuCtxCreate_v3", abi::PROBE_NEW_CONTEXT, 4 | abi::CONTEXT_CURRENT),
-    ("cuCtxCreate_v4", abi::PROBE_NEW_CONTEXT, 3 | abi::CONTEXT_CURRENT),
 ];
 
 impl Shape {
-    fn outputs(self) -> u32 {
+    fn probe(self) -> u32 {
+        if self == Self::ErrorText { abi::PROBE_ERROR_TEXT } else { abi::PROBE_CALL }
+    }
+
+    /// What the probes must know of it.
+    fn detail(self) -> u32 {
+        let new_context =
+            |place| abi::CALL_OUT_0 | abi::CALL_NEW_CONTEXT | place << abi::CALL_DEVICE_SHIFT;
         match self {
+            Self::Unsized => abi::CALL_IF_REFUSED,
+            Self::RetainContext => new_context(1),
+            Self::CreateContext(place) => new_context(place) | abi::CONTEXT_CREATED,
+            Self::DestroyContext | Self::ResetDevice | Self::ResetCurrentDevice => {
+                abi::CALL_ENDS_CONTEXT
+            }
             Self::Alloc | Self::AllocOnStream | Self::AllocFromPool => abi::CALL_OUT_0,
             Self::AllocPitched | Self::Info => abi::CALL_OUT_0 | abi::CALL_OUT_1,
             Self::Create => abi::CALL_OUT_0 | abi::CALL_LOCATION,
@@ -115,12 +202,17 @@ pub fn is_library(name: &str) -> bool {
     ["libcuda.so", "libcuda-", "libcudart.so", "libcudart-"].iter().any(|it| name.starts_with(it))
 }
 
+/// Each function to watch, with the probe and the detail of its cookie.
+pub fn wanted() -> Vec<(&'static str, u32, u32)> {
+    let numbered = CALLS.iter().zip(0..);
+    let calls = numbered
+        .map(|(call, index)| (call.symbol, call.shape.probe(), index | call.shape.detail()));
+    calls.chain(DEVICE_CALLS).collect()
+}
+
 /// The probes for a runtime or driver library.
 pub fn points(file: &File) -> Result<Vec<Point>> {
-    let calls = CALLS.iter().zip(0..);
-    let calls =
-        calls.map(|(call, index)| (call.symbol, abi::PROBE_CALL, index | call.shape.outputs()));
-    let wanted: Vec<_> = calls.chain(DEVICE_CALLS).collect();
+    let wanted = wanted();
     let elf = Elf::exporting(file, |name| wanted.iter().any(|(symbol, ..)| *symbol == name))?;
     let mut points: Vec<Point> = Vec::new();
     for (name, probe, detail) in wanted {

@@ -10,6 +10,9 @@ use object::{LittleEndian as LE, Pod};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+// Each limit is several times what the largest CUDA, PyTorch or CPython library needs.
+const MAX_SEGMENTS: u16 = 256;
+const MAX_CONSTANT_SEGMENTS: usize = 4;
 const MAX_READ_BYTES: u64 = 16 << 20;
 const MAX_NAME_BYTES: usize = 512;
 const MAX_SYMBOLS: usize = 10_000;
@@ -54,8 +57,11 @@ impl<'a> Elf<'a> {
         {
             bail!("it is not an ELF file for this machine");
         }
-        let mut segments: Vec<ProgramHeader64<LE>> =
-            read_table(file, header.e_phoff.get(LE), header.e_phnum.get(LE).min(256).into())?;
+        let mut segments: Vec<ProgramHeader64<LE>> = read_table(
+            file,
+            header.e_phoff.get(LE),
+            header.e_phnum.get(LE).min(MAX_SEGMENTS).into(),
+        )?;
         segments.retain(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
         Ok(Self { file, header, segments, symbols: Vec::new() })
     }
@@ -129,10 +135,6 @@ impl<'a> Elf<'a> {
         self.code_offset(address.checked_add(if skip { 4 } else { 0 })?)
     }
 
-    pub fn program_entry(&self) -> Option<u64> {
-        self.entry(self.header.e_entry.get(LE))
-    }
-
     /// What to add to the file's addresses to get those of the process that has this mapping of it.
     pub fn bias(&self, mapping: &Mapping) -> Option<u64> {
         let code = self.segments.iter().find(|segment| {
@@ -145,8 +147,11 @@ impl<'a> Elf<'a> {
 
     /// The contents of the segments that cannot be written, as far as they are within the limit.
     pub fn constants(&self) -> impl Iterator<Item = Vec<u8>> {
-        let constant =
-            self.segments.iter().filter(|it| it.p_flags.get(LE) & elf::PF_W == 0).take(4);
+        let constant = self
+            .segments
+            .iter()
+            .filter(|it| it.p_flags.get(LE) & elf::PF_W == 0)
+            .take(MAX_CONSTANT_SEGMENTS);
         constant
             .filter_map(|it| read_bytes(self.file, it.p_offset.get(LE), it.p_filesz.get(LE)).ok())
     }

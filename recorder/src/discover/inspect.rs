@@ -13,7 +13,9 @@ use ingero_probes as abi;
 use rustc_hash::FxHashMap;
 use std::fs::File;
 
+/// Real jobs load under ten. Each costs the recorder descriptors, so a job may not choose how many.
 const MAX_LIBRARIES: usize = 32;
+/// Looks, a second apart, at an interpreter that the loader has yet to relocate.
 const MAX_RETRIES: u32 = 5;
 
 pub fn is_allocator(name: &str) -> bool {
@@ -253,7 +255,7 @@ impl Inspection<'_> {
         let has = |field, test: fn(&str) -> bool| {
             procfs::status_field(self.pid, field).is_some_and(|it| test(&it))
         };
-        if release.seccomp_breaks_return_probes() && has("Seccomp", |mode| mode != "0") {
+        if !self.probes.return_probes_survive_seccomp && has("Seccomp", |mode| mode != "0") {
             bail!("on this kernel, return probes can crash a process that runs under seccomp");
         }
         if release.shadow_stacks_break_return_probes()
@@ -280,6 +282,9 @@ impl Inspection<'_> {
             (allocator_mapping.open(self.pid)?, core_mapping.open(self.pid)?);
         let (allocator, core) = (torch::allocator(&allocator_file)?, torch::core(&core_file)?);
         let (mut allocator_points, mut core_points) = (allocator.setup, core.setup);
+        if !allocator.shares_settings {
+            core_points.clear();
+        }
         let view =
             if self.options.level == Level::Tensor { allocator.view } else { View::default() };
         let is_stripped = view == View::Stripped;

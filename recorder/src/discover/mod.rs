@@ -12,21 +12,23 @@ pub use torch::View;
 
 use crate::cli::Level;
 use crate::drain::{Mailbox, Message};
-use crate::kernel::pause::{self, DeadManSwitch};
-use crate::kernel::{self, Probes, monotonic_ns};
+use crate::kernel::pause;
+use crate::kernel::{self, ONLY_IF_NEW, Probes, monotonic_ns};
+use crate::status;
 use anyhow::{Context, Result, bail};
+use ingcap::{Coverage, Missing, Note};
 use ingero_probes as abi;
 use inspect::{Inspection, Target};
 use rustc_hash::FxHashMap;
+use std::time::Duration;
 
 /// How many of PyTorch's running totals are recorded before their probe is taken off again.
+/// That spans a step of most jobs, so each device in use is heard from.
 const TOTALS_A_ROUND: u32 = 1000;
 /// Blocks from before the recording have unknown sizes, so the totals of such a process are renewed.
 const TICKS_BETWEEN_ROUNDS: u64 = 10;
-
-pub fn entry_offset(file: &std::fs::File) -> Result<u64> {
-    elf::Elf::open(file)?.program_entry().context("the program has no entry point")
-}
+/// A hook takes microseconds and cannot be preempted. After this none still acts on an old setting.
+const LONGEST_PROBE: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
@@ -40,7 +42,6 @@ pub struct Watcher {
     options: Options,
     mailbox: Mailbox,
     targets: FxHashMap<u32, Target>,
-    switches: FxHashMap<u32, DeadManSwitch>,
     ticks: u64,
     lost_events: u64,
 }
@@ -52,8 +53,7 @@ fn has_gpu_library(pid: u32) -> bool {
 
 impl Watcher {
     pub fn new(probes: Probes, options: Options, mailbox: Mailbox) -> Self {
-        let (targets, switches) = Default::default();
-        Self { probes, options, mailbox, targets, switches, ticks: 0, lost_events: 0 }
+        Self { probes, options, mailbox, targets: FxHashMap::default(), ticks: 0, lost_events: 0 }
     }
 
     /// Starts on every process that is using a GPU already.
@@ -82,7 +82,6 @@ impl Watcher {
     }
 
     fn adopt(&mut self, pid: u32) {
-        const ONLY_IF_NEW: u64 = 1;
         let late = abi::PROCESS_LATE | abi::PROCESS_HAS_LIBRARIES;
         let flags = if has_gpu_library(pid) { late } else { 0 };
         let process = abi::Process { identity: monotonic_ns(), flags, host_pid: 0 };
@@ -105,14 +104,11 @@ impl Watcher {
         let mut shortage = false;
         while let Some(wakeup) = self.next_wakeup() {
             match wakeup.reason {
-                abi::WAKE_LIBRARY => self.inspect(wakeup.pid, wakeup.paused != 0),
-                abi::WAKE_EXEC => self.allow_pausing(wakeup.pid),
+                abi::WAKE_LIBRARY => self.library_loaded(wakeup),
+                abi::WAKE_RESUME => pause::resume(wakeup.pid),
                 abi::WAKE_EXIT => self.forget(wakeup.pid),
                 abi::WAKE_TOTALS_DONE => self.rest_totals(wakeup.pid),
                 _ => shortage = true,
-            }
-            if wakeup.paused != 0 {
-                pause::resume(wakeup.pid);
             }
         }
         shortage
@@ -122,14 +118,29 @@ impl Watcher {
         self.probes.wakeups.next().map(|record| bytemuck::pod_read_unaligned(&record))
     }
 
-    /// Covers a process that may have left the job's process group, as torchrun's workers do.
-    fn allow_pausing(&mut self, pid: u32) {
-        if self.options.may_pause
-            && !self.switches.contains_key(&pid)
-            && let Ok(switch) = DeadManSwitch::aimed_at(pid as i32)
-            && self.probes.pausable.insert(pid, 1, 0).is_ok()
-        {
-            self.switches.insert(pid, switch);
+    /// Attaches to what a process has just loaded, and then ends its pause.
+    fn library_loaded(&mut self, abi::Wakeup { pid, paused, .. }: abi::Wakeup) {
+        if let Err(error) = self.probes.watch() {
+            status::say(format_args!("cannot follow process {pid}: {error:#}"));
+        }
+        self.inspect(pid, paused != 0);
+        if paused == 0 {
+            return;
+        }
+        if self.probes.pause_was_abandoned(pid) {
+            self.want_totals(pid);
+            let detail = "The recorder was stopped or stalled while a process loaded a GPU library. \
+                          The process ran on without probes, so what it did meanwhile is missing.";
+            let gap = Coverage { pid: 0, missing: Missing::Other, detail: detail.into() };
+            self.mailbox.send(Message::Note(Note::Coverage(gap)));
+        }
+        self.end_pause(pid);
+    }
+
+    fn end_pause(&mut self, pid: u32) {
+        let was_resumed = self.probes.pause_was_abandoned(pid);
+        if self.probes.pauses.remove(&pid).is_ok() && !was_resumed {
+            pause::resume(pid);
         }
     }
 
@@ -153,8 +164,6 @@ impl Watcher {
     }
 
     fn forget(&mut self, pid: u32) {
-        let _ = self.probes.pausable.remove(&pid);
-        self.switches.remove(&pid);
         if let Some(target) = self.targets.remove(&pid) {
             kernel::detach_in_background(target.into_links());
         }
@@ -202,12 +211,13 @@ impl Watcher {
     pub fn stop(mut self) {
         let _ = self.probes.configure(|config| config.may_pause = 0);
         if self.options.may_pause {
-            // Lets a probe that had read the old setting finish.
-            std::thread::sleep(std::time::Duration::from_millis(10));
+            std::thread::sleep(LONGEST_PROBE);
         }
         while let Some(wakeup) = self.next_wakeup() {
-            if wakeup.paused != 0 {
-                pause::resume(wakeup.pid);
+            match wakeup.reason {
+                abi::WAKE_LIBRARY => self.end_pause(wakeup.pid),
+                abi::WAKE_RESUME => pause::resume(wakeup.pid),
+                _ => {}
             }
         }
         kernel::detach_in_background(

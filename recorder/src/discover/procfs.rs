@@ -8,6 +8,15 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 
+// A job decides what /proc holds, so each reading has a limit, far above what real jobs need.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+const MAX_MAPPINGS: usize = 8192;
+/// Of a folder, and of the environment.
+const MAX_ENTRIES: usize = 4096;
+const MAX_VARIABLE_BYTES: usize = 1024;
+/// As many as the format keeps.
+const MAX_ARGUMENTS: usize = 256;
+
 /// The only variables that reach a capture, since captures get posted in public.
 const ALLOWED_VARIABLES: [&str; 21] = [
     "PYTORCH_ALLOC_CONF",
@@ -129,7 +138,7 @@ pub fn read_text(file: io::Result<File>, limit: u64) -> io::Result<String> {
 }
 
 fn text(pid: u32, name: &str) -> String {
-    read_text(File::open(format!("/proc/{pid}/{name}")), 1 << 20).unwrap_or_default()
+    read_text(File::open(format!("/proc/{pid}/{name}")), MAX_TEXT_BYTES).unwrap_or_default()
 }
 
 pub fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
@@ -138,7 +147,7 @@ pub fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
     let lines = lines.map_while(Result::ok);
     Ok(lines
         .filter_map(|line| Mapping::parse(&String::from_utf8_lossy(&line)))
-        .take(8192)
+        .take(MAX_MAPPINGS)
         .collect())
 }
 
@@ -163,7 +172,11 @@ pub fn name(pid: u32) -> String {
 
 pub fn command(pid: u32) -> Vec<String> {
     let text = text(pid, "cmdline");
-    text.trim_end_matches('\0').split_terminator('\0').take(256).map(String::from).collect()
+    text.trim_end_matches('\0')
+        .split_terminator('\0')
+        .take(MAX_ARGUMENTS)
+        .map(String::from)
+        .collect()
 }
 
 pub fn in_host_pid_namespace() -> bool {
@@ -190,9 +203,20 @@ fn container_id(cgroups: &str) -> Option<String> {
 /// The GPU device files that the process can see, by minor number.
 pub fn gpu_minors(pid: u32) -> Vec<u32> {
     let entries = fs::read_dir(format!("/proc/{pid}/root/dev")).into_iter().flatten().flatten();
-    let minor =
-        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("nvidia")?.parse().ok();
-    entries.take(4096).filter_map(minor).collect()
+    entries.take(MAX_ENTRIES).filter_map(|entry| gpu_minor(entry.file_name().to_str()?)).collect()
+}
+
+/// Those that it has open. Under a device cgroup, as Slurm sets up, it sees more than it may open.
+pub fn open_gpu_minors(pid: u32) -> Vec<u32> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let minor = |entry: fs::DirEntry| {
+        gpu_minor(fs::read_link(entry.path()).ok()?.to_str()?.strip_prefix("/dev/")?)
+    };
+    entries.take(MAX_ENTRIES).filter_map(minor).collect()
+}
+
+fn gpu_minor(name: &str) -> Option<u32> {
+    name.strip_prefix("nvidia")?.parse().ok()
 }
 
 fn allowed(entry: &str) -> Option<(String, String)> {
@@ -227,12 +251,12 @@ impl Memory {
     pub fn environment(&self, environ: u64) -> Option<Vec<(String, String)>> {
         let entries = self.word(environ).filter(|&entries| entries != 0)?;
         let mut found = Vec::new();
-        for index in 0..4096 {
+        for index in 0..MAX_ENTRIES as u64 {
             let entry = self.word(entries.checked_add(index * 8)?)?;
             if entry == 0 {
                 break;
             }
-            let mut bytes = [0; 1024];
+            let mut bytes = [0; MAX_VARIABLE_BYTES];
             let length = self.0.read_at(&mut bytes, entry).ok().filter(|&length| length > 0)?;
             let text = bytes[..length].split(|&byte| byte == 0).next()?;
             found.extend(allowed(&String::from_utf8_lossy(text)));

@@ -7,7 +7,6 @@ use ingero_probes as abi;
 use std::fs::File;
 
 const LAYOUTS: &str = include_str!("../../python/layouts.tsv");
-const TYPE_DEALLOC: u64 = 48;
 /// From 3.13 `_PyRuntime` begins with a table of offsets for debuggers. These are places in it.
 const DEBUG_INTERPRETERS_HEAD: u64 = 40;
 const DEBUG_THREADS_HEAD: u64 = 72;
@@ -187,7 +186,7 @@ fn walker(
     }
 
     let code_freed = || {
-        let address = Memory::open(pid)?.word(code_type.wrapping_add(TYPE_DEALLOC))?;
+        let address = Memory::open(pid)?.word(code_type.wrapping_add(abi::TYPE_DEALLOC.into()))?;
         let offset =
             elf.entry(address.checked_sub(elf.bias(mapping)?).filter(|_| address != 0)?)?;
         Some(Point { offset, probe: abi::PROBE_CODE_FREED, detail: 0 })

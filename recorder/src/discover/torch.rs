@@ -17,6 +17,16 @@ const PARSE_ARGS: &str = "AllocatorConfig9parseArgsE";
 const USAGE: &str = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 const USAGE_OOM: &str = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
 
+/// The allocator has under a megabyte of code, which calls `record_trace` in about a dozen places.
+/// Far beyond that it is not the code that we know, and reading it would prolong a pause.
+const MAX_CODE_BYTES: u64 = 8 << 20;
+const MAX_CALL_SITES: usize = 64;
+/// A function puts its arguments on the stack in its first instructions, or not at all.
+const PROLOGUE_BYTES: u64 = 256;
+/// `version.py` is a few lines, and a version with its commit is under 40 characters.
+const MAX_VERSION_FILE_BYTES: u64 = 4096;
+const MAX_VERSION_BYTES: usize = 64;
+
 /// The probes for libc10_cuda.so.
 #[derive(Debug)]
 pub struct Allocator {
@@ -24,6 +34,9 @@ pub struct Allocator {
     pub trace: Vec<Point>,
     /// For settings, the memory fraction and the backend.
     pub setup: Vec<Point>,
+    /// Whether it obeys the settings that libc10.so parses. PyTorch 2.9 has that parser, and its
+    /// CUDA allocator ignores it.
+    pub shares_settings: bool,
     pub view: View,
 }
 
@@ -64,12 +77,14 @@ pub fn allocator(file: &File) -> Result<Allocator> {
     let _ = elf.read_local_symbols(|name| name.contains("CachingAllocator"));
 
     let mut setup = Vec::from_iter(settings(&elf));
+    // Until the two were joined, its own parser took an environment variable that might be unset.
+    let shares_settings = setup.iter().all(|parser| parser.detail == abi::SETTINGS_STRING);
     setup.extend(at_entry(&elf, method(&elf, ASYNC, "4initEi"), abi::PROBE_ASYNC_BACKEND, 0));
     setup.extend([NATIVE, ASYNC].into_iter().filter_map(|class| fraction(&elf, class)));
 
     let record_trace = method(&elf, DEVICE, "12record_traceE");
     let Some(record_trace) = record_trace.filter(|it| it.name.contains(TRACE_ARGUMENTS)) else {
-        return Ok(Allocator { trace: Vec::new(), setup, view: View::Stripped });
+        return Ok(Allocator { trace: Vec::new(), setup, shares_settings, view: View::Stripped });
     };
     let has_pool_ids = record_trace.name.contains(&format!("{TRACE_ARGUMENTS}{POOL_ID}"));
     let pool = |place| if has_pool_ids { place } else { 0 };
@@ -93,6 +108,7 @@ pub fn allocator(file: &File) -> Result<Allocator> {
     Ok(Allocator {
         trace,
         setup,
+        shares_settings,
         view: if has_pool_ids { View::Complete } else { View::WithoutPools },
     })
 }
@@ -117,7 +133,8 @@ fn call_sites(elf: &Elf, record_trace: &Symbol, pool: u32) -> Option<Vec<Point>>
     }
 
     let functions = || elf.symbols.iter().filter(|symbol| symbol.is_function && symbol.size > 0);
-    if functions().try_fold(0u64, |sum, function| sum.checked_add(function.size))? > 8 << 20 {
+    if functions().try_fold(0u64, |sum, function| sum.checked_add(function.size))? > MAX_CODE_BYTES
+    {
         return None;
     }
     let mut sites = Vec::new();
@@ -127,7 +144,7 @@ fn call_sites(elf: &Elf, record_trace: &Symbol, pool: u32) -> Option<Vec<Point>>
     sites.sort_unstable();
     sites.dedup();
     sites.retain(|&site| site != requested);
-    if sites.len() > 64 {
+    if sites.len() > MAX_CALL_SITES {
         return None;
     }
     let trace = |site| {
@@ -140,7 +157,7 @@ fn call_sites(elf: &Elf, record_trace: &Symbol, pool: u32) -> Option<Vec<Point>>
 fn fraction(elf: &Elf, class: &str) -> Option<Point> {
     let function = method(elf, class, "17setMemoryFractionEda")?;
     let spilled = || {
-        let code = elf.bytes(function.address, function.size.min(256))?;
+        let code = elf.bytes(function.address, function.size.min(PROLOGUE_BYTES))?;
         let spill = x86::first_float_spill(&code, function.address)?;
         let base = if spill.from_frame_pointer { abi::FRACTION_AT_FP } else { abi::FRACTION_AT_SP };
         let detail = base | u32::from(spill.displacement as u16);
@@ -184,12 +201,14 @@ pub fn version(pid: u32, library: &str, python_minor: Option<u8>) -> Option<Stri
     let conda = python_minor.map(|minor| format!("{folder}/python3.{minor}/site-packages/torch"));
     let wheel = folder.rsplit_once('/').map(|(package, _)| package.to_owned());
     wheel.into_iter().chain(conda).find_map(|package| {
-        let text =
-            procfs::read_text(procfs::open_inside(pid, &format!("{package}/version.py")), 4096)
-                .ok()?;
+        let text = procfs::read_text(
+            procfs::open_inside(pid, &format!("{package}/version.py")),
+            MAX_VERSION_FILE_BYTES,
+        )
+        .ok()?;
         let value = text.lines().find_map(|line| line.strip_prefix("__version__ = "))?;
         let version = value.trim().trim_matches(['\'', '"']);
         let is_plain = version.chars().all(|c| c.is_ascii_alphanumeric() || ".+-_".contains(c));
-        (is_plain && version.len() <= 64).then(|| version.into())
+        (is_plain && version.len() <= MAX_VERSION_BYTES).then(|| version.into())
     })
 }

@@ -9,15 +9,40 @@ use ingcap::{Effect, Event, Flags, Op};
 use ingero_probes as abi;
 use std::io;
 
-const CU_MEM_LOCATION_TYPE_DEVICE: u32 = 1;
+/// Finer digits are the probes' own noise, and would not compress.
+const DURATION_STEP_NS: u64 = 100;
+
+/// Where `cuMemCreate` was asked to put the memory.
+#[derive(Debug, PartialEq, Eq)]
+enum Location {
+    Device(Option<u8>),
+    Host,
+}
+
+impl Location {
+    /// Reads a `CUmemLocation`, which is a type and an id.
+    fn of(word: u64) -> Self {
+        const DEVICE: u32 = 1;
+        const HOST: u32 = 2;
+        const HOST_NUMA_CURRENT: u32 = 4;
+        /// A part of a device. The id's first byte is the device, and its second the part.
+        const DEVICE_LOCALITY_DOMAIN: u32 = 6;
+        let id = word >> 32;
+        match word as u32 {
+            DEVICE => Self::Device(id.try_into().ok()),
+            DEVICE_LOCALITY_DOMAIN => Self::Device(Some(id as u8)),
+            HOST..=HOST_NUMA_CURRENT => Self::Host,
+            _ => Self::Device(None),
+        }
+    }
+}
 
 /// Fills in a call's own fields. None for a call that is not about GPU memory.
 fn with_arguments(shape: Shape, record: &abi::CallRecord, event: Event) -> Option<Event> {
-    let [first, second, third, fourth, _] = record.arguments;
+    let [first, second, third, fourth] = record.arguments;
     // A failed call leaves its outputs as they were.
     let [out, other_out] = if record.result == 0 { record.outputs } else { [0; 2] };
     Some(match shape {
-        Shape::Nothing => event,
         Shape::Alloc => Event { address: out, size: second, ..event },
         Shape::AllocOnStream => Event { address: out, size: second, stream: third, ..event },
         Shape::AllocFromPool => Event { address: out, size: second, stream: fourth, ..event },
@@ -27,15 +52,23 @@ fn with_arguments(shape: Shape, record: &abi::CallRecord, event: Event) -> Optio
             aux: other_out,
             ..event
         },
-        Shape::Create => {
-            let location = record.outputs[1];
-            // NCCL also makes host memory this way.
-            if location as u32 > CU_MEM_LOCATION_TYPE_DEVICE {
-                return None;
+        Shape::Create => match Location::of(record.outputs[1]) {
+            Location::Device(device) => {
+                Event { address: out, size: second, device: device.or(event.device), ..event }
             }
-            let device = u8::try_from(location >> 32).ok().filter(|_| location != 0);
-            Event { address: out, size: second, device: device.or(event.device), ..event }
-        }
+            // Its handle is released like any other, so a success would confuse readers.
+            Location::Host if event.is_refusal() => {
+                Event { op: Op::CuMemCreateOnHost, size: second, ..event }
+            }
+            Location::Host => return None,
+        },
+        Shape::RetainContext | Shape::CreateContext(_) => Event { address: out, ..event },
+        Shape::DestroyContext if first == 0 => return None,
+        Shape::DestroyContext => Event { pool: first, ..event },
+        Shape::ResetDevice => Event { device: (first as u32).try_into().ok(), ..event },
+        // In a context that the program created, it only clears the runtime's own state.
+        Shape::ResetCurrentDevice if record.context != 0 => return None,
+        Shape::ResetCurrentDevice | Shape::Nothing | Shape::Unsized | Shape::ErrorText => event,
         Shape::Free => Event { address: first, ..event },
         Shape::FreeOnStream => Event { address: first, stream: second, ..event },
         Shape::Range => Event { address: first, size: second, ..event },
@@ -50,7 +83,11 @@ impl Capture {
         let Some(call) = CALLS.get(usize::from(record.detail as u8)) else { return Ok(()) };
         let mut event = self.blank_event(&record.header, record.stacks);
         (event.op, event.result) = (call.op, record.result);
-        event.duration_ns = record.header.time.saturating_sub(record.began) / 100 * 100;
+        event.duration_ns =
+            record.header.time.saturating_sub(record.began) / DURATION_STEP_NS * DURATION_STEP_NS;
+        if call.op.effect() == Effect::Allocates {
+            event.pool = record.context;
+        }
         if call.symbol.ends_with("_ptsz") {
             event.flags = event.flags | Flags::PER_THREAD_STREAM;
         }
@@ -72,9 +109,11 @@ impl Capture {
             return Ok(());
         }
         // PyTorch is often refused, frees its cache and tries again. Its own OOM event tells.
-        let has_own_event =
-            by_allocator && self.level == Level::Tensor && event.op != Op::CudaMallocAsync;
-        if event.is_refusal() && !has_own_event {
+        let has_own_event = by_allocator
+            && self.level == Level::Tensor
+            && event.op.effect() == Effect::Allocates
+            && event.op != Op::CudaMallocAsync;
+        if event.is_refusal() && !has_own_event || event.is_host_refusal() {
             self.incident();
         }
         if event.result == 0 && event.op.effect() == Effect::Allocates {

@@ -9,7 +9,27 @@ use std::io;
 
 /// The UUID of each of a process's device numbers, by CUDA's rules.
 pub fn visible(process: &Tracked, gpus: &[Identity]) -> Vec<String> {
-    select(gpus, &process.gpu_minors, process.variable("CUDA_VISIBLE_DEVICES"))
+    let setting = process.variable("CUDA_VISIBLE_DEVICES");
+    let by_open_files = among_open(gpus, &process.open_gpu_minors, setting);
+    by_open_files.unwrap_or_else(|| select(gpus, &process.gpu_minors, setting))
+}
+
+/// CUDA counts only the GPUs that it can open. It keeps either all of those open, or only the ones
+/// that the setting chose. None if the open files fit neither.
+fn among_open(gpus: &[Identity], open: &[u32], setting: Option<&str>) -> Option<Vec<String>> {
+    if open.is_empty() {
+        return None;
+    }
+    let chosen = select(gpus, open, setting);
+    let Some(entries) = setting.map(|it| it.split(',').map(str::trim)) else { return Some(chosen) };
+    let indices = Vec::from_iter(entries.map_while(|entry| entry.parse::<usize>().ok()));
+    if chosen.len() >= indices.len() {
+        return Some(chosen);
+    }
+    let only_chosen = select(gpus, open, None);
+    let place = |index: &usize| indices.iter().filter(|other| *other < index).count();
+    (only_chosen.len() == indices.len())
+        .then(|| indices.iter().map(|index| only_chosen[place(index)].clone()).collect())
 }
 
 fn select(gpus: &[Identity], minors: &[u32], setting: Option<&str>) -> Vec<String> {
@@ -114,5 +134,12 @@ mod tests {
         assert_eq!(chosen(&[], Some("GPU-b,-1,0")), "GPU-bb");
         assert_eq!(chosen(&[], Some("")), "");
         assert_eq!(chosen(&[0, 1], Some("1")), "GPU-cc", "in a container with two of the three");
+
+        let by_open = |open, setting| among_open(&gpus, open, setting).map(|it| it.join(" "));
+        assert_eq!(by_open(&[1, 0], None).unwrap(), "GPU-bb GPU-cc");
+        assert_eq!(by_open(&[1, 0], Some("0,1")).unwrap(), "GPU-bb GPU-cc");
+        assert_eq!(by_open(&[1, 0], Some("1")).unwrap(), "GPU-cc");
+        assert_eq!(by_open(&[1, 2], Some("2,0")).unwrap(), "GPU-cc GPU-aa", "only those are open");
+        assert_eq!((by_open(&[], Some("0")), by_open(&[1], Some("0,1"))), (None, None));
     }
 }

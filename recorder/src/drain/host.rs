@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 /// Less than a thousandth of a period is not worth a note.
 const LEAST_SHARE: u64 = 1000;
+/// A job's usual number of data loaders. The rest ran least, and say little.
 const MAX_RIVALS: usize = 16;
 
 pub struct Host {

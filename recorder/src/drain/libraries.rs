@@ -5,6 +5,9 @@ use crate::discover::procfs::{self, Mapping};
 use ingero_probes as abi;
 use std::collections::BTreeMap;
 
+/// Bounds the reads of /proc for callers in no file, such as compiled-on-the-fly code.
+const MAX_MISSES: u32 = 8;
+
 struct Library {
     end: u64,
     /// The probes see only a file's name. Its path comes from /proc while the process lives.
@@ -15,7 +18,6 @@ struct Library {
 #[derive(Default)]
 pub struct Libraries {
     by_start: BTreeMap<u64, Library>,
-    /// Bounds the reads of /proc for callers in no file, such as compiled-on-the-fly code.
     misses: u32,
 }
 
@@ -55,7 +57,7 @@ impl Libraries {
     /// Empty if unknown.
     pub fn containing(&mut self, pid: u32, address: u64) -> &str {
         let current = || procfs::mappings(pid).unwrap_or_default();
-        let may_miss = self.misses < 8;
+        let may_miss = self.misses < MAX_MISSES;
         match self.find(address) {
             Some(library) if !library.path_was_sought => {
                 library.path_was_sought = true;

@@ -21,16 +21,20 @@ use ingcap::Note;
 use ingero_probes as abi;
 use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-pub use capture::Setup;
+pub use capture::{Setup, read};
 
+/// At a million events a second, the default ring takes about 180 ms to fill. Both are well within it.
 const BUSY_SLEEP: Duration = Duration::from_millis(5);
 const IDLE_SLEEP: Duration = Duration::from_millis(25);
 /// With the sleeps, this bounds what `kill -9` can lose.
 const FLUSH_NS: u64 = 500_000_000;
-const SECOND_NS: u64 = 1_000_000_000;
+/// The period of the notes on CPU waits and pressure: long beside a time slice, short beside a stall.
+const HOST_PERIOD_NS: u64 = 1_000_000_000;
+/// A few milliseconds of work, so that a ring which never empties does not put off the flush.
 const RECORDS_A_BATCH: usize = 8192;
 
 /// A fact from another thread.
@@ -72,16 +76,25 @@ impl Inbox {
     }
 }
 
+/// What other threads may know of the drain's work.
 #[derive(Clone, Default)]
-pub struct SharedProgress(Arc<Mutex<Progress>>);
+pub struct SharedProgress {
+    counts: Arc<Mutex<Progress>>,
+    gpu_is_in_use: Arc<AtomicBool>,
+}
 
 impl SharedProgress {
     pub fn get(&self) -> Progress {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.counts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn set(&self, progress: Progress) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = progress;
+        *self.counts.lock().unwrap_or_else(PoisonError::into_inner) = progress;
+    }
+
+    /// Whether a process that has used a GPU is still running.
+    pub fn gpu_is_in_use(&self) -> bool {
+        self.gpu_is_in_use.load(Ordering::Relaxed)
     }
 }
 
@@ -134,7 +147,7 @@ impl Drain {
                 self.deliver(began)?;
                 self.report_losses(counters)?;
             }
-            if self.stopped || began - sampled >= SECOND_NS {
+            if self.stopped || began - sampled >= HOST_PERIOD_NS {
                 sampled = began;
                 for note in self.host.sample(began, &self.feed.take_waits()) {
                     self.capture.note(if caught_up { began } else { 0 }, note)?;
@@ -147,6 +160,8 @@ impl Drain {
             }
             self.capture.rotate_if_due()?;
             progress.set(self.capture.progress());
+            let in_use = self.capture.processes.values().any(|process| process.has_events);
+            progress.gpu_is_in_use.store(in_use, Ordering::Relaxed);
             if caught_up && !self.stopped {
                 std::thread::sleep(if records > 0 { BUSY_SLEEP } else { IDLE_SLEEP });
             }

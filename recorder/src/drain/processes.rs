@@ -10,6 +10,9 @@ use ingero_probes as abi;
 use rustc_hash::FxHashMap;
 use std::io;
 
+/// Enough to cover those that end during one look at a process, whose findings then come too late.
+const MAX_ENDED: usize = 256;
+
 /// What a look at a process found.
 pub struct Details {
     pub process: Process,
@@ -28,6 +31,8 @@ pub struct Tracked {
     pub note: Process,
     pub host_pid: u32,
     pub gpu_minors: Vec<u32>,
+    /// As of its first event.
+    pub open_gpu_minors: Vec<u32>,
     pub layout: Option<Layout>,
     pub view: View,
     pub libraries: Libraries,
@@ -51,7 +56,7 @@ impl Tracked {
     }
 
     fn settings_in_environment(&self) -> &str {
-        // PyTorch 2.9 brought the second name.
+        // PyTorch 2.9 brought the second name, but its CUDA allocator reads it only from 2.10.
         let minor = self
             .note
             .torch
@@ -59,7 +64,7 @@ impl Tracked {
             .and_then(|rest| rest.split('.').next()?.parse().ok());
         let newer = self
             .variable("PYTORCH_ALLOC_CONF")
-            .filter(|_| minor.is_none_or(|minor: u32| minor >= 9));
+            .filter(|_| minor.is_none_or(|minor: u32| minor >= 10));
         self.variable("PYTORCH_CUDA_ALLOC_CONF").or(newer).unwrap_or_default()
     }
 }
@@ -154,6 +159,7 @@ impl Capture {
             if process.note.name.is_empty() {
                 process.note.name = procfs::name(pid);
             }
+            process.open_gpu_minors = procfs::open_gpu_minors(pid);
             process.note.devices = super::devices::visible(process, &gpus);
         })?;
         if at_launch.is_some_and(|before| before != self.processes[&pid].settings_in_environment())
@@ -171,7 +177,7 @@ impl Capture {
 
     pub(super) fn settings(&mut self, time: u64, pid: u32, text: String) -> io::Result<()> {
         let Some(process) = self.processes.get_mut(&pid) else { return Ok(()) };
-        // From PyTorch 2.9 two parsers each get the string.
+        // From PyTorch 2.10 two parsers each get the string.
         if process.settings.replace(text.clone()).is_some_and(|before| before == text) {
             return Ok(());
         }
@@ -225,7 +231,7 @@ impl Capture {
     pub fn exit(&mut self, time: u64, exit: Exit) -> io::Result<()> {
         self.say_what_it_lacked(exit.pid)?;
         let Some(process) = self.processes.remove(&exit.pid) else { return Ok(()) };
-        self.ended.truncate(255);
+        self.ended.truncate(MAX_ENDED - 1);
         self.ended.push_front(process.note.identity);
         if exit.host_oom_kill {
             self.incident();

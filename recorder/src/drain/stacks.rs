@@ -15,8 +15,14 @@ use std::io::Write;
 const MAX_STACKS: usize = 15_000;
 const MAX_CODES: usize = 7_500;
 const MAX_BYTES: usize = 12 << 20;
+/// The writer forgets unused frames after this many new ones, or the stacks of several generations,
+/// which keeps the recorder within some tens of megabytes.
 const MAX_SYMBOLS: usize = 150_000;
+const MAX_RESOLVED: usize = 4 * MAX_STACKS;
+/// The job says how long a line table is. That of a module of 100,000 lines is shorter than this.
 const MAX_SPAN_BYTES: u32 = 4 << 20;
+/// The longest path that Linux takes, at four bytes a character.
+const MAX_STRING_BYTES: u32 = 16 << 10;
 
 struct Code {
     name: String,
@@ -52,7 +58,8 @@ fn contents(pid: u32, span: abi::Span, copy: &[u8]) -> Vec<u8> {
 
 /// A Python string holds one code point in every 1, 2 or 4 bytes.
 fn string(pid: u32, span: abi::Span, copy: &[u8]) -> String {
-    let bytes = contents(pid, abi::Span { length: span.length.min(16 << 10), ..span }, copy);
+    let bytes =
+        contents(pid, abi::Span { length: span.length.min(MAX_STRING_BYTES), ..span }, copy);
     let points = bytes.chunks_exact(usize::from(span.width).clamp(1, 4));
     let point =
         |bytes: &[u8]| bytes.iter().rev().fold(0, |point, &byte| point << 8 | u32::from(byte));
@@ -130,7 +137,7 @@ impl Stacks {
     /// Keeps memory bounded when a job makes new stacks without end.
     pub fn age(&mut self, feed: &mut dyn Feed, writer: &mut Writer<impl Write>) {
         if writer.symbols().count() > self.symbols_kept + MAX_SYMBOLS
-            || self.resolved.len() > 4 * MAX_STACKS
+            || self.resolved.len() > MAX_RESOLVED
         {
             writer.forget_symbols();
             self.symbols_kept = writer.symbols().count();

@@ -5,19 +5,37 @@ use crate::check::Capability;
 use crate::discover::{Options, Watcher};
 use crate::drain::Mailbox;
 use crate::kernel::pause::DeadManSwitch;
+use crate::kernel::watchdog::Watchdog;
 use crate::kernel::{self, Probes};
+use crate::status;
 use anyhow::Result;
 use ingero_probes as abi;
-use nix::unistd::{Uid, getpgrp, getpid};
+use nix::unistd::{Uid, getpgrp, getsid};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 struct Ebpf {
     scope: Scope,
     watcher: Watcher,
-    /// After the watcher, since they must outlive the probes' power to pause.
+    /// None if nothing is ever paused. After the watcher, to outlive the probes' power to pause.
+    safeguards: Option<Safeguards>,
+}
+
+/// What keeps a pause from harming the job.
+struct Safeguards {
+    watchdog: Watchdog,
     switches: Vec<DeadManSwitch>,
+}
+
+impl Safeguards {
+    fn set_up(probes: &Probes) -> Result<Self> {
+        // A process group is not orphaned while the recorder adopts those who lose their parent.
+        nix::sys::prctl::set_child_subreaper(true)?;
+        // A group that began outside this PID namespace has no number here.
+        let group = Some(getpgrp().as_raw()).filter(|&group| group > 0);
+        let switches = Vec::from_iter(group.map(DeadManSwitch::for_group_of).transpose()?);
+        Ok(Self { watchdog: Watchdog::start(&probes.pauses)?, switches })
+    }
 }
 
 pub fn start(
@@ -30,38 +48,40 @@ pub fn start(
     // Better to fail now than to run a job for hours and record nothing.
     probes.try_attaching()?;
 
-    // A group that began outside this PID namespace has no number here.
-    let group = getpgrp().as_raw();
-    let for_group = (options.may_pause && group > 0).then(|| DeadManSwitch::aimed_at(-group));
-    let switches = Vec::from_iter(for_group.transpose()?);
+    let safeguards = options.may_pause.then(|| Safeguards::set_up(&probes)).transpose();
+    let safeguards = safeguards.unwrap_or_else(|error| {
+        status::say(format_args!("the job will not be paused, and may lose first events: {error}"));
+        None
+    });
     probes.configure(|config| {
         config.follow_recorder = (scope == Scope::Job).into();
         config.whole_node = (scope == Scope::Node).into();
-        config.may_pause = options.may_pause.into();
-        config.pausable_group = group as u32;
+        config.may_pause = safeguards.is_some().into();
+        config.watchdog = safeguards.as_ref().map_or(0, |it| it.watchdog.pid());
+        config.session = getsid(None).map_or(0, |session| session.as_raw() as u32);
         let user = Uid::effective();
         let signals_anyone = user.is_root() && Capability::Kill.is_held();
         config.pausable_user = if signals_anyone { abi::ANY_USER } else { user.as_raw() };
     })?;
     let watcher = Watcher::new(probes, options, mailbox);
-    Ok((Box::new(Ebpf { scope, watcher, switches }), Box::new(feed)))
+    Ok((Box::new(Ebpf { scope, watcher, safeguards }), Box::new(feed)))
 }
 
 impl Engine for Ebpf {
-    /// Aims a switch at the job before its first instruction.
-    fn prepare(&mut self, command: &mut Command) -> Result<()> {
-        let switch = DeadManSwitch::new()?;
-        let ends = switch.ends();
-        // SAFETY: the hook only makes system calls. It takes no lock and allocates nothing.
-        unsafe { command.pre_exec(move || DeadManSwitch::aim(ends, getpid().as_raw())) };
-        self.switches.push(switch);
+    fn prepare(&mut self, _: &mut Command) -> Result<()> {
         Ok(())
     }
 
     fn begin(&mut self, job: Option<u32>) {
         kernel::raise_file_limit();
         match (job, self.scope) {
-            (Some(job), _) => self.watcher.inspect(job, true),
+            (Some(job), _) => {
+                // For a command that makes a group of its own, as `timeout` does.
+                if let Some(safeguards) = &mut self.safeguards {
+                    safeguards.switches.extend(DeadManSwitch::for_group_of(job as i32));
+                }
+                self.watcher.inspect(job, true);
+            }
             (None, Scope::Family(root)) => self.watcher.adopt_family(root),
             (None, _) => self.watcher.adopt_node(),
         }
@@ -77,6 +97,9 @@ impl Engine for Ebpf {
 
     fn tick(&mut self, lost_events: u64) {
         self.watcher.tick(lost_events);
+        if self.scope == Scope::Node && !self.watcher.follows_any() {
+            self.watcher.probes.rest();
+        }
     }
 
     fn follows_any(&self) -> bool {

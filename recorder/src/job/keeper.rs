@@ -81,7 +81,7 @@ fn reap_next(first: i32) -> nix::Result<Option<(i32, ExitStatus)>> {
     reap(first)?.map_or_else(|| reap(-1), |ended| Ok(Some(ended)))
 }
 
-fn reap(pid: i32) -> nix::Result<Option<(i32, ExitStatus)>> {
+pub(super) fn reap(pid: i32) -> nix::Result<Option<(i32, ExitStatus)>> {
     let mut status = 0;
     // SAFETY: the kernel writes one integer.
     let ended = Errno::result(unsafe { libc::waitpid(pid, &mut status, libc::WNOHANG) })?;

@@ -10,24 +10,27 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
-use nix::unistd::{Pid, getpid, getsid};
+use nix::unistd::{getpid, getsid};
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus};
 
-const HANDLED: [Signal; 9] = [
-    Signal::SIGHUP,
+/// Job control acts on the recorder itself, so that a shell sees its command stop. Every other
+/// signal is read and passed on. A fault of the recorder's own still kills it, blocked or not,
+/// and a file-size limit only fails the write.
+const OF_JOB_CONTROL: [Signal; 4] =
+    [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGCONT];
+
+/// These end a recording that has no job to pass them to.
+const ENDING: [Signal; 6] = [
     Signal::SIGINT,
-    Signal::SIGQUIT,
     Signal::SIGTERM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-    Signal::SIGALRM,
-    Signal::SIGCHLD,
-    // Blocked so that a file-size limit fails the write and does not kill the recorder.
-    Signal::SIGXFSZ,
+    Signal::SIGQUIT,
+    Signal::SIGABRT,
+    Signal::SIGXCPU,
+    Signal::SIGPWR,
 ];
 
 /// Signals, read from a descriptor. No handler is installed, so what the job inherits is untouched:
@@ -40,7 +43,8 @@ pub struct Signals {
 impl Signals {
     /// Call it before any thread starts.
     pub fn block() -> io::Result<Self> {
-        let handled = SigSet::from_iter(HANDLED);
+        let mut handled = SigSet::all();
+        OF_JOB_CONTROL.into_iter().for_each(|signal| handled.remove(signal));
         let inherited_mask = handled.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         // SAFETY: the default action is no handler. Were it ignored, the job's status would be lost.
         unsafe { signal::signal(Signal::SIGCHLD, signal::SigHandler::SigDfl) }?;
@@ -112,20 +116,46 @@ impl Job {
     }
 
     pub fn status(&mut self) -> io::Result<Option<ExitStatus>> {
+        self.reap_others();
         self.0.try_wait()
+    }
+
+    /// The job's orphans become the recorder's children, and must not stay as zombies.
+    fn reap_others(&self) {
+        loop {
+            // SAFETY: the structure holds only integers, and the kernel writes no more than it.
+            let ended = unsafe {
+                let mut found: libc::siginfo_t = std::mem::zeroed();
+                let only_look = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+                libc::waitid(libc::P_ALL, 0, &mut found, only_look);
+                found.si_pid()
+            };
+            if ended == 0 || ended as u32 == self.pid() {
+                return;
+            }
+            let _ = keeper::reap(ended);
+        }
     }
 }
 
 /// Passes on a signal that was meant for the job. What the terminal sends, such as Ctrl-C, has
 /// reached the job already, apart from the hangup that only a session's leader gets.
 pub fn forward(child: u32, received: &siginfo) {
-    let Ok(signal) = Signal::try_from(received.ssi_signo as i32) else { return };
+    let number = received.ssi_signo as i32;
     let from_process =
         received.ssi_code <= 0 && ![child, std::process::id()].contains(&received.ssi_pid);
-    let is_hangup = signal == Signal::SIGHUP && getsid(None) == Ok(getpid());
-    if (from_process || is_hangup) && signal != Signal::SIGCHLD {
-        let _ = signal::kill(Pid::from_raw(child as i32), signal);
+    let is_hangup = number == libc::SIGHUP && getsid(None) == Ok(getpid());
+    if !(from_process || is_hangup) || number == libc::SIGCHLD {
+        return;
     }
+    let value = libc::sigval { sival_ptr: received.ssi_ptr as *mut _ };
+    // SAFETY: neither call touches memory. The value is only handed on.
+    unsafe {
+        match received.ssi_code {
+            libc::SI_QUEUE => libc::sigqueue(child as i32, number, value),
+            _ => libc::kill(child as i32, number),
+        }
+    };
 }
 
 fn drop_privileges(owner: Option<&Owner>) -> io::Result<()> {
@@ -146,19 +176,29 @@ pub fn exit_like(status: ExitStatus) -> ExitCode {
     let Some(number) = status.signal() else {
         return ExitCode::from(status.code().unwrap_or(1) as u8);
     };
-    if let Ok(signal) = Signal::try_from(number) {
-        let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
-        let _ = nix::sys::prctl::set_dumpable(false);
-        // SAFETY: the default action is no handler.
-        let _ = unsafe { signal::signal(signal, signal::SigHandler::SigDfl) };
-        let _ = SigSet::from(signal).thread_unblock();
-        let _ = signal::raise(signal);
+    let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
+    let _ = nix::sys::prctl::set_dumpable(false);
+    // SAFETY: the default action is no handler, and the set is written before it is read. These
+    // calls stand in for nix's, which lack the real-time signals.
+    unsafe {
+        let mut only_it = *SigSet::empty().as_ref();
+        libc::sigaddset(&mut only_it, number);
+        libc::signal(number, libc::SIG_DFL);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only_it, std::ptr::null_mut());
+        libc::raise(number);
     }
     ExitCode::from(128 + number as u8)
 }
 
+/// Whether a signal ends a recording that has no job.
+pub fn ends_recording(received: &siginfo) -> bool {
+    Signal::try_from(received.ssi_signo as i32).is_ok_and(|signal| {
+        ENDING.contains(&signal) || signal == Signal::SIGHUP && !ignores_hangup()
+    })
+}
+
 /// Whether the recorder was started under nohup. A blocked signal arrives even if it is ignored.
-pub fn ignores_hangup() -> bool {
+fn ignores_hangup() -> bool {
     let ignored = crate::discover::procfs::status_field(std::process::id(), "SigIgn");
     ignored.and_then(|hex| u64::from_str_radix(&hex, 16).ok()).is_some_and(|bits| bits & 1 == 1)
 }

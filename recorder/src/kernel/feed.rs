@@ -11,7 +11,18 @@ use ingero_probes as abi;
 /// any table holds.
 const LONGEST_WALK: usize = 1 << 16;
 
+/// How many records may pass between two looks for overflows. The smallest ring holds more, so an
+/// overflow is found before any record that followed it is taken.
+const RECORDS_BETWEEN_LOOKS: u32 = 128;
+
 pub struct Maps {
+    overflow: Table<[u64; 2], abi::OverflowEntry>,
+    overflows_seen: u64,
+    /// Taken from `overflow` and not yet handed on, latest first.
+    overflowed: Vec<abi::OverflowEntry>,
+    /// A record from the ring that waits for an earlier one of those.
+    held: Option<Vec<u8>>,
+    taken_since_look: u32,
     records: RingBuf<MapData>,
     counters: Array<MapData, abi::Counters>,
     generation: Array<MapData, u32>,
@@ -23,6 +34,11 @@ pub struct Maps {
 impl Maps {
     pub(super) fn take_from(ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
+            overflow: take(ebpf, "overflow")?,
+            overflows_seen: 0,
+            overflowed: Vec::new(),
+            held: None,
+            taken_since_look: 0,
             records: take(ebpf, "records")?,
             counters: take(ebpf, "counters")?,
             generation: take(ebpf, "generations")?,
@@ -31,11 +47,43 @@ impl Maps {
             sent_codes: take(ebpf, "sent_codes")?,
         })
     }
+
+    fn next_from_ring(&mut self, record: &mut Vec<u8>) -> bool {
+        match self.held.take() {
+            Some(held) => *record = held,
+            None => match self.records.next() {
+                Some(next) => (*next).clone_into(record),
+                None => return false,
+            },
+        }
+        true
+    }
+
+    fn look_for_overflows(&mut self) {
+        self.taken_since_look = 0;
+        let Some(counters) = self.counters() else { return };
+        if std::mem::replace(&mut self.overflows_seen, counters.overflows) != counters.overflows {
+            let entries = remove_where(&mut self.overflow, |_| true);
+            self.overflowed.extend(entries.into_iter().map(|(_, entry)| entry));
+            self.overflowed.sort_by_key(|entry| std::cmp::Reverse(entry.header.time));
+        }
+    }
 }
 
 impl Feed for Maps {
     fn next(&mut self, record: &mut Vec<u8>) -> bool {
-        self.records.next().map(|next| (*next).clone_into(record)).is_some()
+        let in_ring = self.next_from_ring(record);
+        self.taken_since_look += 1;
+        if !in_ring || self.taken_since_look >= RECORDS_BETWEEN_LOOKS {
+            self.look_for_overflows();
+        }
+        let comes_first = |entry: &mut abi::OverflowEntry| {
+            !in_ring || entry.header.time < crate::drain::read::<abi::Header>(record).time
+        };
+        let Some(entry) = self.overflowed.pop_if(comes_first) else { return in_ring };
+        let from_ring = std::mem::replace(record, bytemuck::bytes_of(&entry).to_vec());
+        self.held = in_ring.then_some(from_ring);
+        true
     }
 
     fn counters(&mut self) -> Option<abi::Counters> {

@@ -1,13 +1,16 @@
 //! Loads the probes, attaches them, and hands out their maps.
 
 mod feed;
+mod hooks;
 mod multi;
 pub mod pause;
+mod trial;
+pub mod watchdog;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachLocation, UProbeAttachPoint, UProbeLink, UProbeScope};
-use aya::programs::{BtfTracePoint, UProbe};
 use aya::{Btf, Ebpf, EbpfLoader};
 use ingero_probes as abi;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -42,15 +45,6 @@ impl Release {
         Self::parse(&release_name())
     }
 
-    /// From 6.11 a return probe on x86-64 makes a system call, and a seccomp filter that refuses
-    /// it crashes the process. "seccomp: passthrough uretprobe systemcall without filtering" ended
-    /// that in 6.12.14, 6.13.3 and 6.14.
-    pub fn seccomp_breaks_return_probes(self) -> bool {
-        cfg!(target_arch = "x86_64")
-            && ((Self(6, 11, 0)..Self(6, 12, 14)).contains(&self)
-                || (Self(6, 13, 0)..Self(6, 13, 3)).contains(&self))
-    }
-
     /// Before 6.11 a return probe changed the return address and not its copy on the shadow stack.
     pub fn shadow_stacks_break_return_probes(self) -> bool {
         self < Self(6, 11, 0)
@@ -68,7 +62,7 @@ pub struct Point {
 impl Point {
     /// Only C functions, which cannot throw, are probed at their return.
     pub fn needs_return(&self) -> bool {
-        matches!(self.probe, abi::PROBE_CALL | abi::PROBE_NEW_CONTEXT)
+        self.probe == abi::PROBE_CALL
     }
 }
 
@@ -81,36 +75,44 @@ pub enum Link {
 
 /// Detaches on other threads, side by side.
 pub fn detach_in_background(mut links: Vec<Link>) {
-    let share = links.len().div_ceil(8);
+    /// Enough to overlap the kernel's waits, and few enough for a node of many processes.
+    const THREADS: usize = 8;
+    const STACK_BYTES: usize = 64 << 10;
+    let share = links.len().div_ceil(THREADS);
     while !links.is_empty() {
         let batch = links.split_off(links.len().saturating_sub(share));
         // If no thread can be had, the batch is dropped here.
-        let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(batch));
+        let _ = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(batch));
     }
 }
 
 type Table<K, V> = HashMap<MapData, K, V>;
 
+/// Flags of an insertion into a table.
+pub const ONLY_IF_NEW: u64 = 1;
+const ONLY_IF_PRESENT: u64 = 2;
+
+/// The end of the ring that is kept for vital records is this part of it,
+const VITAL_SHARE: u32 = 4;
+/// and at most this. It holds an OOM with the deepest stack, all of whose functions are new.
+const MOST_VITAL_BYTES: u32 = 1 << 20;
+/// A verifier's log runs to megabytes, and its end has the reason.
+const LOG_BYTES_SHOWN: usize = 1500;
+
 /// The maps of the thread that attaches.
 pub struct Probes {
     ebpf: Ebpf,
     multi: Option<multi::Programs>,
+    hooks: hooks::Hooks,
+    /// False until a trial has shown it.
+    pub return_probes_survive_seccomp: bool,
     pub wakeups: RingBuf<MapData>,
     pub processes: Table<u32, abi::Process>,
-    pub pausable: Table<u32, u32>,
+    pub pauses: Table<u32, u64>,
     pub interpreters: Table<u32, abi::Interpreter>,
     pub totals_wanted: Table<u32, u32>,
     config: Array<MapData, abi::Config>,
 }
-
-const TRACEPOINTS: [(&str, &str); 6] = [
-    ("on_exit", "sched_process_exit"),
-    ("on_exec", "sched_process_exec"),
-    ("on_fork", "sched_process_fork"),
-    ("on_syscall", "sys_exit"),
-    ("on_switch", "sched_switch"),
-    ("on_wakeup", "sched_wakeup"),
-];
 
 fn take<M: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(
     ebpf: &mut Ebpf,
@@ -127,9 +129,8 @@ impl Probes {
     /// Nothing is followed until [`Probes::configure`] says what.
     pub fn load(buffer_bytes: u32) -> Result<(Self, feed::Maps)> {
         Self::load_unexplained(buffer_bytes).map_err(|error| {
-            // A verifier's log runs to megabytes, and its end has the reason.
             let text = format!("{error:#}");
-            let end = &text[text.ceil_char_boundary(text.len().saturating_sub(1500))..];
+            let end = &text[text.ceil_char_boundary(text.len().saturating_sub(LOG_BYTES_SHOWN))..];
             let advice = if text.contains("os error 1)") && !text.contains("processed ") {
                 "\nA seccomp profile, a user namespace or kernel lockdown may forbid eBPF here"
             } else {
@@ -150,23 +151,22 @@ impl Probes {
             uprobe(&mut ebpf, "on_enter")?.load()?;
             uprobe(&mut ebpf, "on_return")?.load()?;
         }
-        for (name, tracepoint) in TRACEPOINTS {
-            let program: &mut BtfTracePoint =
-                ebpf.program_mut(name).context("a tracepoint is missing")?.try_into()?;
-            program.load(tracepoint, &btf).context(tracepoint)?;
-            program.attach().context(tracepoint)?;
-        }
+        let hooks = hooks::Hooks::load(&mut ebpf, &btf)?;
         let feed = feed::Maps::take_from(&mut ebpf)?;
-        let probes = Self {
+        let mut probes = Self {
             wakeups: take(&mut ebpf, "wakeups")?,
             processes: take(&mut ebpf, "processes")?,
-            pausable: take(&mut ebpf, "pausable")?,
+            pauses: take(&mut ebpf, "pauses")?,
             interpreters: take(&mut ebpf, "interpreters")?,
             totals_wanted: take(&mut ebpf, "totals_wanted")?,
             config: take(&mut ebpf, "config")?,
+            return_probes_survive_seccomp: false,
+            hooks,
             multi,
             ebpf,
         };
+        let vital_bytes = (buffer_bytes / VITAL_SHARE).min(MOST_VITAL_BYTES);
+        probes.configure(|config| config.ordinary_bytes = buffer_bytes - vital_bytes)?;
         Ok((probes, feed))
     }
 
@@ -209,13 +209,25 @@ impl Probes {
         Ok(links)
     }
 
-    /// Attaches to the recorder's own entry point, which will not run again.
+    /// Proves on a throwaway child that probes attach, and learns what they would harm.
     pub fn try_attaching(&mut self) -> Result<()> {
-        let file = File::open("/proc/self/exe")?;
-        let point = Point { offset: crate::discover::entry_offset(&file)?, probe: 0, detail: 0 };
-        let links = self.attach(std::process::id(), &file, &[point])?;
-        detach_in_background(links);
+        self.return_probes_survive_seccomp = trial::run(self)?;
         Ok(())
+    }
+
+    /// Attaches the hooks that cost every process on the node something.
+    pub fn watch(&mut self) -> Result<()> {
+        self.hooks.watch(&mut self.ebpf)
+    }
+
+    /// Takes those hooks off. A process that loads a GPU library still brings a wakeup.
+    pub fn rest(&mut self) {
+        self.hooks.rest(&mut self.ebpf);
+    }
+
+    /// Whether the watchdog had to resume the process.
+    pub fn pause_was_abandoned(&self, pid: u32) -> bool {
+        self.pauses.get(&pid, 0).is_ok_and(|began| began == u64::from(abi::PAUSE_ABANDONED))
     }
 
     pub fn attachment_name(&self) -> &'static str {
@@ -249,10 +261,9 @@ mod tests {
     use super::Release;
 
     #[test]
-    #[cfg(target_arch = "x86_64")]
-    fn knows_which_kernels_break_return_probes_under_seccomp() {
-        let breaks = |name| Release::parse(name).seccomp_breaks_return_probes();
-        assert!(["6.11.0-19-generic", "6.12.13", "6.13.2-arch1"].into_iter().all(breaks));
-        assert!(!["5.15.0-91", "6.10.14", "6.12.14", "6.13.3", "6.14"].into_iter().any(breaks));
+    fn reads_the_releases_of_distributions() {
+        assert_eq!(Release::parse("6.11.0-19-generic"), Release(6, 11, 0));
+        assert_eq!(Release::parse("6.14"), Release(6, 14, 0));
+        assert!(Release::parse("5.15.0-91") > Release::parse("5.4.280"));
     }
 }

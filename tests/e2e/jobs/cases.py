@@ -76,6 +76,8 @@ def on_request() -> None:
     shuffle(live, 200)
     tell(os.getpid())
     for line in sys.stdin:
+        if line == "end\n":
+            break
         shuffle(live, int(line.strip() or 100))
         tell(counters())
 
@@ -116,6 +118,68 @@ def falls_back() -> None:
         alloc(100 * GIB)
     lib.cudaSetDevice(0)
     alloc(GIB)
+
+
+def flood_then_oom() -> None:
+    """Makes more events than a small ring holds, fills the GPU, and asks for more."""
+    tell(os.getpid())
+    wait()
+    for _ in range(5000):
+        free(alloc(MIB))
+    for _ in range(6):
+        alloc(10 * GIB)
+    alloc(30 * GIB)
+
+
+def many_ooms() -> None:
+    tell(os.getpid())
+    wait()
+    for _ in range(2000):
+        with contextlib.suppress(MemoryError):
+            alloc(100 * GIB)
+    alloc(90 * GIB)
+
+
+def fall_asleep() -> ctypes.CDLL:
+    """Loads 60 GiB into a pool, and gives the memory back behind PyTorch's back, as vLLM does."""
+    engine = ctypes.CDLL("./cumem.so")
+    lib.torch_graph_begin(1)
+    engine.use_pool(1)
+    for _ in range(3):
+        alloc(20 * GIB)
+    engine.use_pool(0)
+    lib.torch_graph_end(1)
+    engine.fall_asleep()
+    return engine
+
+
+def sleep_and_wake() -> None:
+    engine = fall_asleep()
+    free(alloc(50 * GIB))
+    lib.torch_empty_cache()
+    sys.exit(engine.wake_up())
+
+
+def failed_wake() -> None:
+    engine = fall_asleep()
+    free(alloc(50 * GIB))
+    sys.exit(engine.wake_up())
+
+
+def starved_stream() -> None:
+    """Leaves the GPU to idle cache, so that another library cannot even make a stream."""
+    driver = ctypes.CDLL("./libcuda.so.1")
+    free(alloc(80 * GIB - 20 * MIB))
+    lib.cudaMemGetInfo(ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t()))
+    sys.exit(driver.cuStreamCreate(0, 2))
+
+
+def reset() -> None:
+    driver = ctypes.CDLL("./libcuda.so.1")
+    alloc(30 * GIB)
+    driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_size_t()), GIB)
+    driver.cudaDeviceReset()
+    driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_size_t()), MIB)
 
 
 def tight_loop() -> None:

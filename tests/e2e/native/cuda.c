@@ -47,3 +47,29 @@ API cuCtxSynchronize_v2(int microseconds) {
   while ((now.tv_sec - began.tv_sec) * 1000000 + (now.tv_nsec - began.tv_nsec) / 1000 < microseconds);
   return 0;
 }
+
+/* Contexts. */
+API cuCtxCreate_v2(u64 *context, int flags, int device) { return *context = 0xd000 + device, 0; }
+PLAIN(cuCtxDestroy_v2)
+PLAIN(cuDevicePrimaryCtxReset_v2)
+PLAIN(cudaDeviceReset)
+
+/* Pinned host memory. */
+ALLOC(cuMemHostAlloc, int flags)
+ALLOC(cudaMallocHost)
+PLAIN(cuMemHostRegister_v2)
+PLAIN(cudaFreeHost)
+
+/* These take memory of no stated size. Each gives its second argument as its result. */
+#define UNSIZED(name) API name(u64 first, int result) { return result; }
+UNSIZED(cuStreamCreate)
+UNSIZED(cuModuleLoadData)
+UNSIZED(cuCtxSetLimit)
+UNSIZED(cudaGraphInstantiate)
+UNSIZED(cuMemPoolCreate)
+API cudaStreamCreateWithFlags(u64 first, int result) { return cuStreamCreate(first, result); }
+
+/* A call that is recorded only when refused, around one that always is. */
+API cuGraphUpload(u64 *out) { return cuMemAlloc_v2(out, 11); }
+
+PLAIN(cudaGetErrorString)

@@ -1,12 +1,20 @@
-/* An NVML for the recorder: three GPUs, used by whoever the file `users` lists as `GPU PID BYTES`. */
+/* An NVML for the recorder: three GPUs, used by whoever the file `users` lists as `GPU PID BYTES`.
+ * The files `no-driver` and `unified` make it fail in those ways, and `open` exists while it is. */
 #include <stdint.h>
 #include <stdio.h>
+#include <unistd.h>
+
+enum { NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9 };
 
 struct memory { unsigned version; uint64_t total, reserved, free, used; };
 struct process { unsigned pid; uint64_t used; unsigned instances[2]; };
 
-int nvmlInit_v2(void) { return 0; }
-int nvmlShutdown(void) { return 0; }
+int nvmlInit_v2(void) {
+  return access("no-driver", F_OK) ? fclose(fopen("open", "w")) : DRIVER_NOT_LOADED;
+}
+
+int nvmlShutdown(void) { return unlink("open"), 0; }
+int nvmlDeviceGetMinorNumber(long device, unsigned *minor) { return *minor = device, 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 3, 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { return *device = index, 0; }
 int nvmlDeviceGetUUID(long device, char *text) { return sprintf(text, "GPU-%ld", device), 0; }
@@ -24,6 +32,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *count, struct
 }
 
 int nvmlDeviceGetMemoryInfo_v2(long device, struct memory *memory) {
+  if (!access("unified", F_OK)) return NOT_SUPPORTED;
   struct process users[8];
   unsigned count = 8;
   nvmlDeviceGetComputeRunningProcesses_v3(device, &count, users);

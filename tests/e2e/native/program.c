@@ -1,14 +1,5 @@
 /* A program with no Python and no PyTorch, whose first act is a CUDA call. It links to cuda.c. */
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-#define CALL(name, ...)                                                                   \
-  do {                                                                                    \
-    int name(uint64_t, uint64_t, uint64_t, uint64_t);                                     \
-    uint64_t arguments[4] = {__VA_ARGS__};                                                \
-    name(arguments[0], arguments[1], arguments[2], arguments[3]);                         \
-  } while (0)
+#include "call.h"
 
 int main(void) {
   uint64_t words[2], out = (uint64_t)&words[0], other = (uint64_t)&words[1];

@@ -1,7 +1,8 @@
 //! What is recorded of PyTorch's allocator.
 
 use crate::capture::notes;
-use crate::harness::{Lab, MIB, output_of};
+use crate::harness::{Lab, MIB, PYTHON, Running, output_of, script};
+use crate::modes::attach_to;
 use ingcap::{Flags, Missing, Op};
 use serde_json::{Value, json};
 use std::process::Command;
@@ -90,6 +91,28 @@ fn a_recorded_job_can_catch_its_oom_and_carry_on() {
     let oom = capture.of(Op::Oom)[0];
     assert_eq!((oom.address, &capture.frames(oom)[1][2]), (80 << 30, &json!("catch_oom")));
     assert!(capture.of(Op::CudaMalloc)[0].is_refusal());
+}
+
+#[test]
+#[ignore = "needs root and PyTorch's wheels"]
+fn only_settings_that_the_allocator_applied_are_recorded() {
+    for (version, applied) in [("2.9.1", ""), ("2.11.0", "expandable_segments:True")] {
+        let lab = Lab::with_torch(version);
+        let mut command = lab.recording(&[], "catch_oom");
+        let (capture, _) = lab.run(command.env("PYTORCH_ALLOC_CONF", "expandable_segments:True"));
+        assert_eq!(capture.of(Op::SegmentMap).is_empty(), applied.is_empty(), "{version}");
+        assert_eq!(Vec::from_iter(notes!(capture, Settings).iter().map(|it| &it.text)), [applied]);
+
+        let mut job = lab.command(PYTHON);
+        job.args([&script("cases"), "on_request"])
+            .env("PYTORCH_ALLOC_CONF", "expandable_segments:True");
+        let mut job = Running::start(&mut job);
+        let mut recorder = attach_to(&lab, &mut job, &["--force"]);
+        job.proceed();
+        job.succeeds();
+        recorder.succeeds();
+        assert_eq!(notes!(lab.capture(), Settings)[0].text, applied, "attached late to {version}");
+    }
 }
 
 fn assert_counters_at_the_oom_match(lab: &Lab, settings: &str) {

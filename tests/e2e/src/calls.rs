@@ -2,13 +2,74 @@
 
 use crate::capture::notes;
 use crate::harness::{Lab, Running, eventually};
-use ingcap::{Flags, Missing, Op};
+use ingcap::{Event, Flags, Missing, Op};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 
 pub fn build_program(lab: &Lab) {
     lab.compile("cuda.c", "libcuda.so.1", &["-O2", "-shared", "-fPIC", "-fcf-protection"]);
-    lab.compile("program.c", "program", &["-L.", "-l:libcuda.so.1", "-Wl,-rpath,$ORIGIN"]);
+    for name in ["program", "others"] {
+        lab.compile(&format!("{name}.c"), name, &["-L.", "-l:libcuda.so.1", "-Wl,-rpath,$ORIGIN"]);
+    }
+}
+
+/// The events of one sequence of `others.c`, each of which names that program as its library.
+fn other_calls(sequence: &str) -> Vec<Event> {
+    let lab = Lab::new();
+    build_program(&lab);
+    let (capture, _) = lab.run(lab.recorder(&[]).args(["--", "./others", sequence]));
+    assert!(capture.events.iter().all(|event| capture.library(event) == "others"));
+    capture.events
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_refusal_is_recorded_once_whichever_call_met_it() {
+    let seen = other_calls("refusals").into_iter();
+    let seen = seen.map(|it| (it.op, it.is_refusal(), it.flags.has(Flags::NESTED)));
+    let expected = [
+        (Op::CuMemAlloc, false, false),
+        (Op::CudaGetErrorString, true, false),
+        (Op::CuStreamCreate, true, true),
+        (Op::CudaStreamCreate, true, false),
+        (Op::CuModuleLoad, true, false),
+        (Op::CuCtxSetLimit, true, false),
+        (Op::CudaGraphInstantiate, true, false),
+        (Op::CuMemPoolCreate, true, false),
+    ];
+    assert_eq!(Vec::from_iter(seen), expected);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn host_memory_is_told_from_a_devices() {
+    let events = other_calls("host");
+    let expected = [
+        (Op::CudaHostAlloc, 0x1000, 1, false),
+        (Op::CuMemHostRegister, 0x7000, 2, false),
+        (Op::CudaFreeHost, 0x1000, 0, false),
+        (Op::CuMemHostAlloc, 0, 1 << 41, true),
+        (Op::CuMemCreateOnHost, 0, 1 << 41, true),
+        (Op::CuMemCreate, 0x3000, 3, false),
+    ];
+    let seen = events.iter().map(|it| (it.op, it.address, it.size, it.is_host_refusal()));
+    assert_eq!(Vec::from_iter(seen), expected);
+    assert!(events[5].device == Some(4) && !events.iter().any(Event::is_refusal));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn allocations_and_the_calls_that_end_them_name_their_context() {
+    let expected = [
+        (Op::CuMemAlloc, 0, 0),
+        (Op::CuCtxCreate, 1, 0),
+        (Op::CuMemAlloc, 1, 0xd001),
+        (Op::CuCtxDestroy, 1, 0xd001),
+        (Op::CudaDeviceReset, 0, 0),
+        (Op::CuDevicePrimaryCtxReset, 3, 0),
+    ];
+    let seen = other_calls("contexts").into_iter().map(|it| (it.op, it.device.unwrap(), it.pool));
+    assert_eq!(Vec::from_iter(seen), expected);
 }
 
 #[test]
@@ -32,6 +93,7 @@ fn records_each_form_of_call_from_a_programs_first_instruction() {
         (Op::CuMemAllocFromPoolAsync, 2, 0x7000, 7, 0x40, 0, none),
         (Op::CudaFreeAsync, 2, 0x4000, 0, 0x10, 0, per_thread),
         (Op::CuMemFreeAsync, 2, 0x5000, 0, 0x20, 0, none),
+        (Op::CuDevicePrimaryCtxRetain, 3, 0xc003, 0, 0, 0, none),
         (Op::CudaMallocPitch, 3, 0x9000, 1024, 0, 512, none),
         (Op::CuMemAllocPitch, 3, 0x9000, 2048, 0, 512, none),
         (Op::CuMemAddressReserve, 3, 0x8000, 8, 0, 0, none),
@@ -47,7 +109,7 @@ fn records_each_form_of_call_from_a_programs_first_instruction() {
     let seen = seen
         .map(|it| (it.op, it.device.unwrap(), it.address, it.size, it.stream, it.aux, it.flags));
     assert_eq!(Vec::from_iter(seen), expected);
-    assert!(capture.events[2].is_refusal() && capture.events[21].duration_ns >= 20_000_000);
+    assert!(capture.events[2].is_refusal() && capture.events[22].duration_ns >= 20_000_000);
     assert!(capture.events.iter().all(|event| capture.library(event) == "program"));
     assert!(capture.gaps(Missing::Tensors).contains("did not load PyTorch"));
 }

@@ -25,26 +25,6 @@ fn killing_the_recorder_leaves_the_job_and_what_was_written() {
 }
 
 #[test]
-#[ignore = "needs root"]
-fn a_job_that_is_paused_when_the_recorder_is_killed_resumes() {
-    // Both the command itself and a child of it, which are covered in different ways.
-    for start in
-        ["echo $$; read go; exec ./program", "sh -c 'echo $$; read go; exec ./program'; true"]
-    {
-        let lab = Lab::new();
-        build_program(&lab);
-        let mut recorder = Running::start(lab.recorder(&[]).args(["--", "sh", "-c", start]));
-        let status = format!("/proc/{}/status", recorder.told_pid());
-        let has = |state| std::fs::read_to_string(&status).is_ok_and(|text| text.contains(state));
-        signal("STOP", recorder.child.id());
-        recorder.proceed();
-        eventually("the job paused", || has("T (stopped)"));
-        signal("KILL", recorder.child.id());
-        eventually("the job ran to its end", || has("Z (zombie)") || !has("State"));
-    }
-}
-
-#[test]
 #[ignore = "needs root and PyTorch's wheel"]
 fn a_full_disk_stops_the_recording_and_not_the_job() {
     let lab = Lab::new();
@@ -116,6 +96,39 @@ fn a_full_ring_is_counted_and_the_totals_recover() {
     let report = lab.explain("run.ingcap");
     assert_eq!(report["lost_events"], capture.lost());
     assert_eq!(report["allocators"][0]["focus"]["allocated_bytes"], own["allocated"]);
+}
+
+/// Records a case whose job runs to its end while the recorder stands still.
+pub fn with_full_ring(lab: &Lab, case: &str) -> (Capture, u32) {
+    let mut recorder = Running::start(&mut lab.recording(&["--buffer", "256KiB"], case));
+    let pid = recorder.told_pid();
+    signal("STOP", recorder.child.id());
+    recorder.proceed();
+    let status = format!("/proc/{pid}/status");
+    eventually("the job ended", || std::fs::read_to_string(&status).unwrap().contains("zombie"));
+    signal("CONT", recorder.child.id());
+    recorder.finish();
+    (lab.capture(), pid)
+}
+
+#[test]
+#[ignore = "needs root and PyTorch's wheel"]
+fn a_full_ring_crowds_out_neither_an_oom_nor_its_line_nor_the_exit() {
+    let (capture, pid) = with_full_ring(&Lab::new(), "flood_then_oom");
+    let [oom] = capture.of(Op::Oom)[..] else { panic!("{:?}", capture.sizes(Op::Oom)) };
+    assert_eq!((oom.size, &capture.frames(oom)[1][2]), (30 << 30, &"flood_then_oom".into()));
+    assert_eq!(capture.of(Op::Totals).last().unwrap().address, 60 << 30);
+    assert!(capture.lost() > 0 && capture.of(Op::CudaMalloc).last().unwrap().is_refusal());
+    assert_eq!(capture.exit(pid).code, Some(1));
+}
+
+#[test]
+#[ignore = "needs root and PyTorch's wheel"]
+fn not_even_other_ooms_crowd_out_the_last() {
+    let (capture, pid) = with_full_ring(&Lab::new(), "many_ooms");
+    let sizes = capture.sizes(Op::Oom);
+    assert!(sizes.len() < 2000 && sizes.last() == Some(&(90 << 30)));
+    assert_eq!(capture.exit(pid).code, Some(1));
 }
 
 #[test]

@@ -1,8 +1,7 @@
 //! The job must run as it would without the recorder.
 
-use crate::calls::build_program;
 use crate::capture::notes;
-use crate::harness::{HERE, Lab, PYTHON, Running, output_of, program, script, signal};
+use crate::harness::{HERE, Lab, PYTHON, Running, eventually, output_of, program, script, signal};
 use ingcap::Op;
 use serde_json::json;
 use std::os::unix::fs::MetadataExt;
@@ -147,11 +146,27 @@ fn children_are_recorded_from_their_first_event_however_they_start() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_shell_with_job_control_never_sees_its_job_stop() {
+fn the_signals_of_schedulers_and_real_time_ones_reach_the_job_too() {
     let lab = Lab::new();
-    build_program(&lab);
-    let job = "set -m; (sleep 0.2; exec ./program) & wait $!; echo $?";
-    assert_eq!(output_of(lab.recorder(&[]).args(["--", "bash", "-c", job])), "0");
+    // SIGABRT, SIGXCPU, SIGWINCH, SIGPWR and two real-time signals.
+    let numbers = [6, 24, 28, 30, 34, 64];
+    let job = format!(
+        "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, {numbers:?}); print(0, flush=True)\n\
+         while True: print(int(signal.sigwait({numbers:?})), flush=True)"
+    );
+    let mut recorder = Running::start(lab.recorder(&[]).args(["--", PYTHON, "-c", &job]));
+    recorder.told();
+    for number in numbers {
+        signal(&number.to_string(), recorder.child.id());
+        eventually("the recorder had taken the signal", || {
+            let status = format!("/proc/{}/status", recorder.child.id());
+            std::fs::read_to_string(status).unwrap().contains("ShdPnd:\t0000000000000000")
+        });
+        assert_eq!((recorder.child.try_wait().unwrap(), recorder.told()), (None, json!(number)));
+    }
+    signal("40", recorder.child.id());
+    assert_eq!(recorder.finish().0.signal(), Some(40));
+    assert!(lab.capture().is_closed);
 }
 
 #[test]

@@ -8,5 +8,7 @@ mod faults;
 mod harness;
 mod job;
 mod modes;
+mod nodes;
+mod pauses;
 mod stacks;
 mod verdicts;

@@ -6,7 +6,7 @@ use crate::job::{AS_NOBODY, users_lab};
 use ingcap::{Missing, Op};
 
 /// A PID namespace of its own keeps a whole-node recorder away from the rest of the machine.
-const CONTAINER: [&str; 4] = ["--pid", "--fork", "--mount-proc", "--kill-child"];
+pub const CONTAINER: [&str; 4] = ["--pid", "--fork", "--mount-proc", "--kill-child"];
 
 pub fn attach_to(lab: &Lab, job: &mut Running, options: &[&str]) -> Running {
     let pid = job.told_pid().to_string();
