@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Check `simulate` against real runs of the same jobs under several allocator settings.
 
-FOLDER holds CASE.TAG.pickle or CASE.TAG.ingcap for each run. OUTCOMES has a JSON object a line,
-with `case`, `tag`, `conf`, `oom` (null if the job ran), `reserved_bytes.all.peak` and `capacity`.
+FOLDER holds CASE.TAG.pickle or CASE.TAG.ingcap for each run; the tag `default` may be left out.
+OUTCOMES has a JSON object a line, with `case`, `tag`, `conf`, `oom` (false or null if the job ran),
+`reserved_bytes.all.peak` and `capacity`.
 
 Each run is replayed under its own settings, and the run tagged `default` predicts all the others.
 """
@@ -34,7 +35,8 @@ def simulate(analyzer: str, path: Path, confs: list[str], capacity: int | None =
 
 
 def find(folder: Path, case: str, tag: str) -> Path | None:
-    paths = (folder / f"{case}.{tag}{suffix}" for suffix in (".ingcap", ".pickle"))
+    stems = [f"{case}.{tag}", case] if tag == "default" else [f"{case}.{tag}"]
+    paths = (folder / f"{stem}{suffix}" for stem in stems for suffix in (".ingcap", ".pickle"))
     return next((path for path in paths if path.exists()), None)
 
 

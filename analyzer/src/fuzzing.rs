@@ -37,16 +37,13 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
         (1, _) => perfetto::write(&recordings, since_ns, &mut std::io::sink())?,
         (2, _) => drop(share::prepare([(*recording, timeline)], 20_000, false)?),
         (3, Some(allocator)) => drop(torch::snapshot(recording, timeline, allocator)),
-        (4, Some(allocator)) => {
+        (4, _) => {
             let options = whatif::Options {
-                breadth: whatif::Breadth::All,
-                confs: vec!["expandable_segments:True".into()],
                 changes: whatif::Change::ALL.to_vec(),
-                capacity: None,
-                smallest_capacity: false,
+                ..whatif::Options::trying(vec!["expandable_segments:True".into()])
             };
-            let results = [whatif::search(recording, timeline, allocator, &options)?];
-            render::simulate::document(&results).to_text();
+            let report = report::simulate::simulate(&analysis, &options, 1)?;
+            render::simulate::document(&report).to_text();
         }
         (5, _) => {
             let layouts = report::layout::layouts(&analysis, Default::default())?;

@@ -7,6 +7,7 @@ use super::settings::Settings;
 use crate::units::MIB;
 
 /// Every block is at least this big.
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L121-L128>
 pub(crate) const MIN_BLOCK: u64 = 512;
 /// The largest block of the small pool.
 pub(crate) const SMALL_LIMIT: u64 = MIB;
@@ -21,6 +22,7 @@ pub(crate) fn round_up(size: u64, unit: u64) -> u64 {
 }
 
 /// The size that the allocator looks for when asked for `requested` bytes.
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2043-L2074>
 pub(crate) fn round_size(requested: u64, settings: &Settings) -> u64 {
     if requested <= MIN_BLOCK {
         return MIN_BLOCK;
@@ -35,11 +37,13 @@ pub(crate) fn round_size(requested: u64, settings: &Settings) -> u64 {
 }
 
 /// Whether a rounded size is served by the small pool.
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2507-L2530>
 pub(crate) fn is_small(rounded: u64) -> bool {
     rounded <= SMALL_LIMIT
 }
 
 /// Whether the `rest` of a free block is split off, or stays on the block as padding.
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2540-L2548>
 pub(crate) fn should_split(rounded: u64, rest: u64, expandable: bool, settings: &Settings) -> bool {
     if is_small(rounded) || expandable {
         rest >= MIN_BLOCK
@@ -49,6 +53,7 @@ pub(crate) fn should_split(rounded: u64, rest: u64, expandable: bool, settings: 
 }
 
 /// The segment that the driver is asked for when no free block serves a rounded size.
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2550-L2558>
 pub(crate) fn segment_size(rounded: u64, settings: &Settings) -> u64 {
     if is_small(rounded) {
         SMALL_SEGMENT
@@ -60,6 +65,7 @@ pub(crate) fn segment_size(rounded: u64, settings: &Settings) -> u64 {
 }
 
 /// The unit in which an expandable segment is mapped and unmapped.
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2239-L2293>
 pub(crate) fn page_size(small: bool, settings: &Settings) -> u64 {
     if small { SMALL_SEGMENT } else { settings.large_segment_size }
 }

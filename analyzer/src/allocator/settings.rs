@@ -99,6 +99,7 @@ impl Settings {
 
     /// Changes settings at run time. As in PyTorch, some that `text` leaves out go back to their
     /// defaults and others stay. On an error nothing changes.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDAAllocatorConfig.cpp#L260-L353>
     pub fn apply(&mut self, text: &str, version: Version) -> Result<(), SettingsError> {
         let mut next = Self {
             max_split_size: u64::MAX,
@@ -146,6 +147,7 @@ impl Settings {
         self.divisions.iter().any(|&count| count > 1)
     }
 
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDAAllocatorConfig.cpp#L26-L43>
     pub(crate) fn divisions_for(&self, size: u64) -> u64 {
         self.divisions[((size / MIB).max(1).ilog2() as usize).min(INTERVALS - 1)]
     }
@@ -228,6 +230,7 @@ impl Settings {
     }
 
     /// Reads `4`, or `[256:1,512:2,>:4]` with a count of divisions for each size class in MiB.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDAAllocatorConfig.cpp#L138-L217>
     fn read_divisions(&mut self, tokens: &mut Tokens, version: Version) -> Result<(), String> {
         if !tokens.skip("[") {
             let value = tokens.integer()?;

@@ -3,6 +3,7 @@
 use super::version::Version;
 
 /// A cursor over a settings string. Errors complete the sentence "The setting ...".
+/// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDAAllocatorConfig.cpp#L45-L65>
 #[derive(Debug, Clone)]
 pub(super) struct Tokens {
     /// Last token first.

@@ -4,10 +4,9 @@ use super::reports::{Scope, analyse};
 use super::{Status, open, print, warn};
 use crate::allocator::version::Version;
 use crate::render::{plain, simulate};
-use crate::units::parse_bytes;
-use crate::whatif::{self, Change, Options};
+use crate::report;
+use crate::whatif::{self, Capacity, Options};
 use anyhow::Result;
-use rayon::prelude::*;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -23,9 +22,10 @@ pub(super) struct Args {
     /// Without it, a set of settings and code changes is searched
     #[arg(long, value_name = "SETTINGS")]
     conf: Vec<String>,
-    /// Replay on a card of this size, such as 40GiB
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
-    capacity: Option<u64>,
+    /// Replay on another card: a model such as H100, the size that it is sold as, such as 24GB,
+    /// or an exact size such as 40GiB
+    #[arg(long, value_name = "CARD")]
+    capacity: Option<Capacity>,
     /// Skip the search for the smallest capacity, which takes most of the time
     #[arg(long)]
     quick: bool,
@@ -46,32 +46,19 @@ pub(super) fn run(args: Args) -> Result<Status> {
     }
     let input = open(&args.input)?;
     let options = Options {
-        breadth: crate::whatif::Breadth::All,
-        changes: if args.conf.is_empty() { Change::ALL.to_vec() } else { Vec::new() },
-        confs: args.conf,
         capacity: args.capacity,
         smallest_capacity: !args.quick,
+        ..Options::trying(args.conf)
     };
-
-    let results = analyse(&input.recordings, &args.scope.filter(), |analysis| {
-        let mut results = Vec::new();
-        for (recording, timeline) in &analysis.parts {
-            let search = |allocator| whatif::search(recording, timeline, allocator, &options);
-            results.extend(timeline.allocators.par_iter().map(search).collect::<Result<Vec<_>>>()?);
-        }
-        Ok(results)
+    let report = analyse(&input.recordings, &args.scope.filter(), |analysis| {
+        report::simulate::simulate(analysis, &options, usize::MAX)
     })?;
     if !args.json {
-        let document = simulate::document(&results);
+        let document = simulate::document(&report);
         return print(&if args.markdown { document.to_markdown() } else { document.to_text() });
     }
-    if results.iter().all(|result| result.unavailable.is_some()) {
-        warn(
-            results
-                .first()
-                .and_then(|result| result.unavailable.as_deref())
-                .unwrap_or(simulate::NOTHING),
-        );
+    if let Some(why) = simulate::why_empty(&report) {
+        warn(&why);
     }
-    print(&plain::json(&simulate::json(&results))?)
+    print(&plain::json(&report)?)
 }

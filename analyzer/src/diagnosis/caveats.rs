@@ -3,7 +3,7 @@
 use super::Analysis;
 use crate::input::recording::Gap;
 use crate::timeline::Timeline;
-use crate::whatif::WhatIf;
+use crate::whatif::{self, WhatIf};
 use ingcap::Source;
 
 /// Gaps beyond these are only counted.
@@ -18,7 +18,7 @@ pub(crate) enum Caveat {
     /// In the capture's own words.
     Stated(String),
     OnlyCalls,
-    Replay(String),
+    Replay(whatif::Caveat),
 }
 
 #[derive(Debug, Clone)]
@@ -83,6 +83,6 @@ pub(super) fn caveats(analysis: &Analysis, replay: Option<&WhatIf>) -> Vec<Cavea
             all.push(Caveat::OnlyCalls);
         }
     }
-    all.extend(replay.iter().flat_map(|what_if| &what_if.caveats).cloned().map(Caveat::Replay));
+    all.extend(replay.iter().flat_map(|what_if| &what_if.caveats).copied().map(Caveat::Replay));
     all
 }

@@ -1,14 +1,10 @@
 //! Fixes, and their test by replay. Only a replay may say that a fix works.
 
 use super::{Evidence, Finding, Kind, Location};
-use crate::whatif::{self, Breadth, Change, Options, Outcome, Run, WhatIf};
+use crate::whatif::{Change, Outcome, Replayer, Trial, Unavailable, WhatIf};
 
 /// How many settings are offered for one finding.
 const OFFERED: usize = 2;
-/// Fewer retries are no gain at the price of more than this many times the driver calls.
-const MORE_DRIVER_CALLS: f64 = 1.25;
-/// A lower peak is a gain from one part in this many.
-const LOWER_PEAK: u64 = 20;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Fix {
@@ -72,7 +68,7 @@ pub(crate) enum Action {
 /// How a search for settings came to nothing.
 #[derive(Debug, Clone)]
 pub(crate) enum Search {
-    Unavailable(String),
+    Unavailable(Unavailable),
     Marginal { tried: usize, best: Box<Replay> },
     AllFail { tried: usize },
     NoneBetter { tried: usize },
@@ -81,9 +77,9 @@ pub(crate) enum Search {
 /// A replay, and what it is to be held against.
 #[derive(Debug, Clone)]
 pub(crate) struct Replay {
-    pub run: Run,
+    pub run: Trial,
     /// Under the job's own settings.
-    pub own: Option<Run>,
+    pub own: Option<Trial>,
     pub job_died: bool,
     pub changes_settings: bool,
     /// The job applies settings as it runs, which would override these.
@@ -91,7 +87,7 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    fn new(run: &Run, what_if: &WhatIf) -> Self {
+    fn new(run: &Trial, what_if: &WhatIf) -> Self {
         let changes_settings = run.conf != what_if.recorded_conf;
         Self {
             run: run.clone(),
@@ -148,23 +144,10 @@ pub(crate) fn test(evidence: &Evidence, findings: &mut [&mut Finding]) -> Option
     if changes.is_empty() && !wants_settings {
         return None;
     }
-    let search = |breadth| {
-        let options = Options { changes: changes.clone(), breadth, ..Options::default() };
-        let found =
-            whatif::search(evidence.recording, evidence.timeline, evidence.history, &options);
-        found.unwrap_or_else(|error| WhatIf {
-            unavailable: Some(format!("{error:#}.")),
-            ..WhatIf::default()
-        })
-    };
-    let mut what_if = search(if wants_settings { Breadth::Likeliest } else { Breadth::Recorded });
-    // Settings only win back what the allocator wastes, so without waste there is no more to find.
     let ledger = evidence.ledger();
     let wasteful = evidence.is_material(ledger.pinned + ledger.releasable + ledger.rounding);
-    if wants_settings && wasteful && !any_fits(&settings(&what_if)) && what_if.unavailable.is_none()
-    {
-        what_if = search(Breadth::All);
-    }
+    let mut replayer = Replayer::new(evidence.recording, evidence.timeline, evidence.history);
+    let what_if = replayer.fixes(&changes, wants_settings, wasteful);
     findings.iter_mut().for_each(|finding| apply(&what_if, finding));
     Some(what_if)
 }
@@ -207,19 +190,8 @@ fn any_fits(fixes: &[Fix]) -> bool {
 
 /// The settings that do better than the job's own.
 fn settings(what_if: &WhatIf) -> Vec<Fix> {
-    let own = what_if.runs.iter().find(|run| run.recorded);
-    let better = |run: &&Run| match own {
-        _ if run.recorded || run.outcome == Outcome::Fails => false,
-        Some(own) if !what_if.died => {
-            let calmer = run.retries < own.retries
-                && run.driver_calls as f64 <= own.driver_calls as f64 * MORE_DRIVER_CALLS;
-            let smaller = run.peak_reserved < own.peak_reserved - own.peak_reserved / LOWER_PEAK;
-            run.outcome <= own.outcome && (calmer || smaller)
-        }
-        _ => true,
-    };
-    let best = what_if.runs.iter().find(better).map(|run| run.outcome);
-    let offered = what_if.runs.iter().filter(better).filter(|run| Some(run.outcome) == best);
+    let best = what_if.improvements().next().map(|run| run.outcome);
+    let offered = what_if.improvements().filter(|run| Some(run.outcome) == best);
     let most = if best == Some(Outcome::Fits) { OFFERED } else { 1 };
     let fix = |run| Fix { replay: Some(Replay::new(run, what_if)), ..Fix::settings() };
     offered.take(most).map(fix).collect()
@@ -229,7 +201,7 @@ fn no_setting(what_if: &WhatIf) -> Fix {
     let tried = what_if.runs.iter().filter(|run| !run.recorded).count();
     let narrow = what_if.runs.iter().find(|run| !run.recorded && run.outcome == Outcome::Marginal);
     Fix::advice(Action::NoSetting(match (&what_if.unavailable, what_if.died, narrow) {
-        (Some(why), ..) => Search::Unavailable(why.clone()),
+        (Some(why), ..) => Search::Unavailable(*why),
         (_, true, Some(run)) => {
             Search::Marginal { tried, best: Box::new(Replay::new(run, what_if)) }
         }

@@ -6,13 +6,12 @@ use crate::allocator::version::Version;
 use crate::input::Input;
 use crate::report::callers::Order;
 use crate::report::{self, Analysis};
+use crate::sql;
 use crate::timeline::Filter;
-use crate::units::{parse_bytes, parse_duration};
-use crate::whatif::{self, Change, Options};
-use crate::{render, sql};
+use crate::units::parse_duration;
+use crate::whatif::{self, Options};
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
-use rayon::prelude::*;
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -85,7 +84,7 @@ pub(super) struct Simulate {
     /// With none, a set of settings and code changes is searched.
     #[serde(default)]
     conf: Vec<String>,
-    /// Replay on a card of this size, such as "40GiB".
+    /// Replay on another card, such as "H100", "24GB" or "40GiB".
     capacity: Option<String>,
     /// Also search for the smallest card that would do, which takes several times as long.
     #[serde(default)]
@@ -152,25 +151,16 @@ impl Question for Simulate {
             whatif::check_conf(conf, Version::NEWEST)?;
         }
         let options = Options {
-            breadth: crate::whatif::Breadth::All,
-            changes: if self.conf.is_empty() { Change::ALL.to_vec() } else { Vec::new() },
-            capacity: parse("capacity", &self.capacity, parse_bytes)?,
+            capacity: parse("capacity", &self.capacity, str::parse)?,
             smallest_capacity: self.smallest_capacity,
-            confs: self.conf,
+            ..Options::trying(self.conf)
         };
         let analysis = self.scope.analyse(input)?;
-        let mut all: Vec<_> = (analysis.parts.iter())
-            .flat_map(|part| part.1.allocators.iter().map(move |allocator| (part, allocator)))
-            .collect();
-        ensure!(!all.is_empty(), "nothing to replay: no process used GPU memory");
-        all.sort_by_key(|(_, allocator)| allocator.fatal().is_none());
-        let replayed =
-            all.par_iter().take(MOST_REPLAYED).map(|((recording, timeline), allocator)| {
-                whatif::search(recording, timeline, allocator, &options)
-            });
-        let results = replayed.collect::<Result<Vec<_>>>()?;
-        let mut answer = serde_json::to_value(render::simulate::json(&results))?;
-        answer["allocators_not_replayed"] = (all.len() - results.len()).into();
+        let allocators = analysis.allocators().count();
+        ensure!(allocators > 0, "nothing to replay: no process used GPU memory");
+        let report = report::simulate::simulate(&analysis, &options, MOST_REPLAYED)?;
+        let mut answer = serde_json::to_value(&report)?;
+        answer["allocators_not_replayed"] = (allocators - report.searches.len()).into();
         Ok(warned(answer, input, &analysis, &[]))
     }
 }

@@ -9,6 +9,7 @@ pub(crate) mod layout;
 pub(crate) mod page;
 pub(crate) mod processes;
 pub(crate) mod ranks;
+pub(crate) mod simulate;
 
 pub(crate) use crate::diagnosis::{Analysis, Who};
 

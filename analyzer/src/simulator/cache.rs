@@ -23,6 +23,7 @@ pub(super) enum State {
 /// Which of several free blocks of one size is the best fit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Ties {
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L723-L731>
     #[default]
     LowestAddress,
     /// The one whose `Block` object PyTorch made first (pytorch/pytorch#178362).
@@ -257,6 +258,7 @@ impl Cache {
     }
 
     /// Joins a taken block with the neighbours that are in `state`, and lists the whole.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2474-L2505>
     pub fn merge_and_put(&mut self, mut id: BlockId, state: State) -> BlockId {
         if let Some(next) = self[id].next.filter(|&next| self[next].data.state == state) {
             self.take(next);

@@ -9,6 +9,7 @@ use crate::allocator::version::Version;
 
 impl Simulator {
     /// Chooses between an expandable best fit and the `larger` free blocks after it.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2560-L2618>
     pub(super) fn best_expandable_fit(
         &self,
         mut best: BlockId,
@@ -38,6 +39,7 @@ impl Simulator {
 
     /// Maps pages until there is a free block of `size` bytes. Pages that were mapped before a
     /// refusal stay.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2363-L2394>
     pub(super) fn expand(
         &mut self,
         list: ListId,
@@ -65,6 +67,7 @@ impl Simulator {
     }
 
     /// The start of the lowest run of free and unmapped blocks that has a gap and is long enough.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2239-L2293>
     fn lowest_room(&self, list: ListId, size: u64) -> Option<BlockId> {
         let usable = |id: &BlockId| self.cache[*id].data.state != State::Taken;
         let mut starts =
@@ -83,6 +86,7 @@ impl Simulator {
     }
 
     /// The address space of a new expandable segment, and its page size.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L359-L379>
     fn span(&self, list: ListId) -> (u64, u64) {
         let full = self.device_total + self.device_total / 8;
         let wanted = match self.settings.expandable_reserve {
@@ -96,6 +100,7 @@ impl Simulator {
     }
 
     /// Maps the first pages of a gap, and returns the free block that they become part of.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2295-L2361>
     fn map(&mut self, gap: BlockId, wanted: u64) -> Result<BlockId, OutOfMemory> {
         let (address, page) = (self.cache[gap].address, self.cache[gap].data.page);
         let bytes = rules::round_up(wanted, page).min(self.cache[gap].size);

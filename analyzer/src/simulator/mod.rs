@@ -124,6 +124,7 @@ impl Simulator {
     }
 
     /// `torch.cuda.set_per_process_memory_fraction`.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L1596-L1603>
     pub fn set_memory_fraction(&mut self, fraction: f64) {
         // From 2.10, a fraction of 1 is no fraction, which also turns garbage collection off.
         let counts = fraction < 1.0 || self.version < Version::v2(10);
@@ -150,7 +151,12 @@ impl Simulator {
         self.stats.reserved - self.cache.releasable - (self.stats.active - self.stats.allocated)
     }
 
+    pub(crate) fn holds(&self, key: Key) -> bool {
+        self.held.get(key as usize).is_some_and(Option::is_some)
+    }
+
     /// Serves a request and returns its address. Whatever `key` still named is freed first.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L1371-L1467>
     pub fn alloc(&mut self, key: Key, request: &Request) -> Result<u64, OutOfMemory> {
         self.free(key);
         let size = rules::round_size(request.size.min(2 * UNLIMITED), &self.settings);
@@ -173,6 +179,7 @@ impl Simulator {
     }
 
     /// Frees an allocation, or completes its deferred free. Does nothing if that has happened.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2397-L2470>
     pub fn free(&mut self, key: Key) {
         let Some(Held { id, ticket }) = self.held.get_mut(key as usize).and_then(Option::take)
         else {
@@ -189,6 +196,7 @@ impl Simulator {
 
     /// Frees an allocation that other streams still use. It stays out of reach until
     /// [`free`](Self::free), or until the allocator synchronises.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L1469-L1523>
     pub fn defer(&mut self, key: Key) {
         if let Some(Some(Held { id, ticket: ticket @ None })) = self.held.get_mut(key as usize) {
             let next = self.pending.last_key_value().map_or(0, |(last, _)| last + 1);
@@ -198,6 +206,7 @@ impl Simulator {
     }
 
     /// The last owner of a private pool gave it up, so its cache may go back to the driver.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2115-L2136>
     pub fn release_pool(&mut self, pool: u64) {
         self.cache.release_pool(pool);
     }
@@ -212,6 +221,7 @@ impl Simulator {
         self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);
     }
 
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2560-L2618>
     fn best_fit(&self, list: ListId, size: u64) -> Option<BlockId> {
         let mut fits = self.cache.free_from(list, size);
         let mut id = fits.next()?;
@@ -229,6 +239,7 @@ impl Simulator {
 
     /// Gets a free block of at least `size` bytes from the driver, giving cache back if it must.
     /// The cache is not searched again, even if synchronising has freed a block that would do.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L1185-L1369>
     fn grow(&mut self, list: ListId, size: u64, request: &Request) -> Result<BlockId, OutOfMemory> {
         // From 2.16, nothing at all is released during a graph capture.
         let may_release = !request.capturing || self.version < Version::v2(16);
@@ -273,6 +284,7 @@ impl Simulator {
         self.with_segment_for(size).saturating_sub(self.cap.unwrap_or(u64::MAX))
     }
 
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2693-L2806>
     fn ask_driver(
         &mut self,
         list: ListId,

@@ -7,6 +7,7 @@ use crate::allocator::blocks::BlockId;
 impl Simulator {
     /// `torch.cuda.empty_cache()`, which is also the last resort before an out-of-memory error.
     /// It synchronises, so every deferred free completes.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2859-L2905>
     pub fn empty_cache(&mut self) {
         while let Some((_, &key)) = self.pending.first_key_value() {
             self.note(Action::Completed(key));
@@ -20,6 +21,7 @@ impl Simulator {
 
     /// With `max_split_size_mb`, releases oversize blocks of the asking stream: one that is big
     /// enough, or else the largest until they add up. Returns whether they did.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2811-L2857>
     pub(super) fn release_oversize(&mut self, list: ListId, size: u64) -> bool {
         let oversize = self.settings.max_split_size;
         if oversize == u64::MAX {
@@ -54,6 +56,7 @@ impl Simulator {
 
     /// While over the threshold, releases every large segment that has been idle for at least the
     /// average time.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2629-L2686>
     pub(super) fn collect_garbage(&mut self) {
         let threshold =
             (self.settings.garbage_collection_threshold * self.cap.unwrap_or(0) as f64) as u64;
@@ -84,6 +87,7 @@ impl Simulator {
     }
 
     /// Gives back what can be given of a free block, and returns its size.
+    /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2923-L3069>
     fn release(&mut self, id: BlockId) -> u64 {
         let range = self.cache.releasable_range(id);
         if range.is_empty() {

@@ -1,19 +1,15 @@
-//! One trial's run through the recorded requests.
+//! One simulator's run through requests. It knows nothing of recordings, nor of changes.
 
-use super::candidates::{Change, Trial};
-use super::steps::{Answer, Ask, Seen, Step};
-use super::subject::{Platform, Subject};
-use super::translate;
-use super::trend::Trend;
+use super::gauge::{Gauge, Reading};
+use super::requests::{Alloc, Answer, Request, Tensor};
 use crate::allocator::settings::Settings;
-
-use crate::simulator::{OutOfMemory, Request, Simulator, UNLIMITED};
+use crate::simulator::{self, OutOfMemory, Simulator, Stats, UNLIMITED};
 use ingcap::MemoryCap;
-use rayon::prelude::*;
-use std::ops::ControlFlow;
 
 /// Readings of free memory are good to about one part in this many.
-const READING_ERROR: u64 = 200;
+pub(super) const READING_ERROR: u64 = 200;
+/// An estimated capacity is raised by at least one part in this many, so that a few tries do.
+const LEAST_RAISE: u64 = 4 * READING_ERROR;
 
 /// How much the simulated driver hands out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,8 +23,21 @@ pub(super) enum Room {
     Card(u64),
 }
 
+/// What is known of the run that the requests come from.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Origin {
+    /// About how many allocations it asks for.
+    pub allocations: u64,
+    pub device_total: Option<u64>,
+    pub knows_capacity: bool,
+    pub knows_cap: bool,
+    pub died: bool,
+    /// What each [`Request::Configure`] puts in force. Without it, they change nothing.
+    pub later_settings: Vec<Settings>,
+}
+
 /// The request at which a replay stopped.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Stop {
     pub size: u64,
     pub short_by: u64,
@@ -38,302 +47,258 @@ pub(super) struct Stop {
     pub after: u64,
 }
 
-pub(super) struct Replay<'a> {
-    subject: &'a Subject<'a>,
+/// What a replay measured.
+#[derive(Debug, Clone)]
+pub(super) struct Figures {
     pub room: Room,
-    change: Option<Change>,
-    /// Follows the job's own changes of settings.
-    recorded: bool,
-    pub allocator: Simulator,
-    capacity: u64,
-    unseen: u64,
-    served: u64,
-    inherited_calls: u64,
+    pub gauge: Gauge,
+    /// Allocations at their recorded address. Only a guided replay counts them.
     pub matched: u64,
     pub stop: Option<Stop>,
     /// What had to be added to a capacity that is only an estimate, for the replay to go on.
-    pub stretch: u64,
+    pub raised_by: u64,
     /// The most cache that stood in the way of what someone else took.
     pub crowding: u64,
     /// OOMs that the job caught, and that happen in this replay too.
     pub caught_ooms: u64,
-    pub peak_reserved: u64,
-    pub peak_needed: u64,
-    /// Of what is idle and cannot be given back.
-    pub waste: Trend,
-    pub headroom: i64,
     pub spare_at_oom: Option<u64>,
-    /// Of what is left, negated so that trouble is upwards.
-    pub trend: Trend,
+    pub stats: Stats,
+    pub driver_calls: u64,
+    /// The most that the allocator may hold at the end, unless that is unknown.
+    pub limit: Option<u64>,
+    /// As `limit`, with the blocks from before the recording that are not replayed.
+    pub whole_limit: Option<u64>,
 }
 
-/// Runs replays side by side, decoding the recording once.
-pub(super) fn run_all(subject: &Subject, replays: &mut [Replay]) -> Seen {
-    translate::read(subject, |steps| {
-        replays.par_iter_mut().with_max_len(1).for_each(|replay| {
-            for step in steps {
-                if replay.stop.is_some() {
-                    break;
-                }
-                replay.step(step);
-            }
-        });
-        let going = replays.iter().any(|replay| replay.stop.is_none());
-        if going { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })
+pub(super) struct Replay {
+    origin: Origin,
+    allocator: Simulator,
+    capacity: u64,
+    unseen: u64,
+    cap_is_guessed: bool,
+    served: u64,
+    inherited_calls: u64,
+    figures: Figures,
 }
 
-impl<'a> Replay<'a> {
-    pub fn new(subject: &'a Subject<'a>, trial: &Trial, room: Room) -> Self {
-        Self::on(subject, trial, room, subject.platform)
-    }
-
-    pub fn on(subject: &'a Subject<'a>, trial: &Trial, room: Room, platform: Platform) -> Self {
-        let total = if let Room::Card(size) = room { size } else { platform.device_total };
-        let mut settings = trial.settings.clone();
-        if trial.recorded && subject.process.settings.len() > 1 {
-            let start_ns = subject.allocator.start.at.time_ns;
-            let earlier =
-                subject.process.settings.iter().take_while(|(time_ns, _)| *time_ns <= start_ns);
-            let at_start = Settings::recorded(
-                earlier.map(|(_, text)| text.as_str()),
-                &subject.process.info.torch,
-            );
-            (settings, settings.memory_fraction) = (at_start, trial.settings.memory_fraction);
-        }
-        let mut replay = Self {
-            subject,
+impl Replay {
+    pub fn new(mut allocator: Simulator, room: Room, origin: Origin) -> Self {
+        allocator.set_capacity(UNLIMITED);
+        let figures = Figures {
             room,
-            change: trial.change,
-            recorded: trial.recorded && subject.process.settings.len() > 1,
-            allocator: Simulator::new(settings, platform.version, total),
-            capacity: UNLIMITED,
-            unseen: 0,
-            served: 0,
-            inherited_calls: 0,
+            gauge: Gauge::new(origin.allocations),
             matched: 0,
             stop: None,
-            stretch: 0,
+            raised_by: 0,
             crowding: 0,
             caught_ooms: 0,
-            peak_reserved: 0,
-            peak_needed: 0,
-            waste: Trend::default(),
-            headroom: i64::MAX,
             spare_at_oom: None,
-            trend: Trend::default(),
+            stats: Stats::default(),
+            driver_calls: 0,
+            limit: None,
+            whole_limit: None,
         };
-        if room == Room::Guided && subject.allocator.total.is_none() {
-            // A fraction of a guessed total would refuse where the driver did not.
-            replay.allocator.set_cap(None);
-        } else if let Some(bytes) = subject
-            .hidden_cap
-            .filter(|_| room != Room::Guided && trial.change != Some(Change::NoFraction))
-        {
-            replay.allocator.set_cap(Some(bytes));
+        Self {
+            origin,
+            allocator,
+            capacity: UNLIMITED,
+            unseen: 0,
+            cap_is_guessed: false,
+            served: 0,
+            inherited_calls: 0,
+            figures,
         }
-        replay.inherit(trial.recorded);
-        replay.inherited_calls = replay.driver_calls();
-        replay
     }
 
-    /// The most that the allocator may hold now, unless that is unknown.
-    pub fn limit(&self) -> Option<u64> {
-        let known = self.room != Room::Recorded
-            || self.subject.knows_capacity
-            || self.subject.allocator.cap_bytes().is_some();
-        let guessed = self.subject.hidden_cap.is_some() && self.change != Some(Change::NoFraction);
-        (known && !guessed).then(|| self.allocator.limit().min(self.capacity))
+    pub fn has_stopped(&self) -> bool {
+        self.figures.stop.is_some()
     }
 
-    /// As [`Replay::limit`], with the blocks from before the recording that are not replayed.
-    pub fn whole_limit(&self) -> Option<u64> {
-        self.limit().map(|limit| if limit == self.usable() { self.capacity } else { limit })
+    pub fn run(&mut self, requests: &[Request]) {
+        for request in requests {
+            if self.has_stopped() {
+                break;
+            }
+            self.serve(request);
+        }
     }
 
-    pub fn driver_calls(&self) -> u64 {
+    pub fn finish(mut self) -> Figures {
+        let Origin { knows_capacity, knows_cap, .. } = self.origin;
+        let known = self.figures.room != Room::Recorded || knows_capacity || knows_cap;
+        let limit =
+            (known && !self.cap_is_guessed).then(|| self.allocator.limit().min(self.capacity));
+        let (stats, gauge) = (self.allocator.stats(), &mut self.figures.gauge);
+        gauge.peak_allocated = gauge.peak_allocated.max(stats.peak_allocated);
+        gauge.peak_reserved = gauge.peak_reserved.max(stats.peak_reserved);
+        Figures {
+            stats,
+            driver_calls: self.driver_calls() - self.inherited_calls,
+            limit,
+            whole_limit: limit
+                .map(|limit| if limit == self.usable() { self.capacity } else { limit }),
+            ..self.figures
+        }
+    }
+
+    fn driver_calls(&self) -> u64 {
         let stats = self.allocator.stats();
-        stats.device_allocs + stats.device_frees - self.inherited_calls
+        stats.device_allocs + stats.device_frees
+    }
+
+    #[inline]
+    fn serve(&mut self, request: &Request) {
+        let guided = self.figures.room == Room::Guided;
+        match *request {
+            Request::Alloc(ref alloc) if guided => self.follow(alloc),
+            Request::Alloc(ref alloc) => self.ask(alloc),
+            Request::Free(key) => self.allocator.free(key),
+            Request::Defer(key) => self.allocator.defer(key),
+            Request::EmptyCache => self.allocator.empty_cache(),
+            Request::ReleasePool(pool) => self.allocator.release_pool(pool),
+            Request::Inherit(tensor) => self.inherit(tensor),
+            Request::Room { capacity, taken } => self.resize(capacity, taken),
+            Request::Unseen(bytes) => self.unseen = bytes.min(UNLIMITED),
+            Request::Cap(cap) => self.set_cap(&cap),
+            Request::HiddenCap(bytes) => {
+                self.cap_is_guessed = true;
+                if !guided {
+                    self.allocator.set_cap(Some(bytes));
+                }
+            }
+            Request::Configure(index) => {
+                if let Some(settings) = self.origin.later_settings.get(index) {
+                    *self.allocator.settings_mut() = settings.clone();
+                }
+            }
+            Request::RefusedOutside(size) => self.ask_outside(size),
+        }
     }
 
     /// Other settings would have laid out the earlier tensors differently, in a way that nothing
-    /// recorded tells. They are allocated afresh.
-    fn inherit(&mut self, as_recorded: bool) {
-        self.allocator.set_capacity(UNLIMITED);
-        if as_recorded {
-            self.subject.segments.iter().for_each(|segment| self.allocator.adopt(segment));
-        }
-        for (key, tensor) in (0..).zip(&self.subject.tensors) {
-            if !(as_recorded && tensor.placed) {
-                let request = self.request(tensor.requested, tensor.stream, tensor.pool);
-                self.allocator.alloc(key, &request).ok();
-            }
-            if tensor.pending {
-                self.step(&Step::Defer(key));
-            }
+    /// recorded tells. Those that the simulator did not adopt are allocated afresh.
+    fn inherit(&mut self, tensor: Tensor) {
+        if !self.allocator.holds(tensor.key) {
+            self.allocator.alloc(tensor.key, &plain(tensor)).ok();
+            self.inherited_calls = self.driver_calls();
         }
     }
 
     #[inline]
-    fn step(&mut self, step: &Step) {
-        match (*step, self.change) {
-            (Step::Ask(ask), _) if self.room == Room::Guided => self.follow(&ask),
-            (Step::Ask(ask), _) => self.ask(&ask),
-            (Step::Free(key), _)
-            | (Step::Defer(key), Some(Change::NoDeferral | Change::OneStream)) => {
-                self.allocator.free(key)
-            }
-            (Step::Defer(key), _) => self.allocator.defer(key),
-            (Step::EmptyCache, Some(Change::NoEmptyCache))
-            | (Step::ReleasePool(_), Some(Change::SharedPool))
-            | (Step::Cap(_), Some(Change::NoFraction)) => {}
-            (Step::EmptyCache, _) => self.allocator.empty_cache(),
-            (Step::ReleasePool(pool), _) => self.allocator.release_pool(pool),
-            (Step::Room { capacity, taken }, _) => self.resize(capacity, taken),
-            (Step::Unseen(bytes), _) => self.unseen = bytes.min(UNLIMITED),
-            (Step::Cap(cap), _) => self.set_cap(&cap),
-            (Step::Configure(index), _) if self.recorded => {
-                let text = &self.subject.process.settings[index].1;
-                self.allocator.settings_mut().apply_recorded(text, self.subject.parser());
-            }
-            (Step::Configure(_), _) => {}
-            (Step::RefusedOutside(size), _) => self.ask_outside(size),
-        }
-    }
-
-    fn request(&self, size: u64, stream: u64, pool: u64) -> Request {
-        Request {
-            size,
-            stream: if self.change == Some(Change::OneStream) { 0 } else { stream },
-            pool: if self.change == Some(Change::SharedPool) { pool.min(1) } else { pool },
-            capturing: false,
-            segment_address: None,
-        }
-    }
-
-    fn recorded_request(&self, ask: &Ask) -> Request {
-        let address = if let Answer::At(address) = ask.answer { Some(address) } else { None };
-        Request {
+    fn for_simulator(&self, alloc: &Alloc) -> simulator::Request {
+        let address = if let Answer::At(address) = alloc.answer { Some(address) } else { None };
+        let guided = self.figures.room == Room::Guided;
+        simulator::Request {
             // Events do not tell a graph's pool from a MemPool, unless the allocator retried.
-            capturing: ask.pool != 0 && ask.released == 0,
-            segment_address: address.filter(|_| ask.obtained > 0 || self.room == Room::Guided),
-            ..self.request(ask.size, ask.stream, ask.pool)
+            capturing: alloc.tensor.pool != 0 && alloc.released == 0,
+            segment_address: address.filter(|_| alloc.obtained > 0 || guided),
+            ..plain(alloc.tensor)
         }
     }
 
     /// Leaves the allocator exactly the room that the recorded one ended up with.
-    fn follow(&mut self, ask: &Ask) {
-        let request = self.recorded_request(ask);
-        let served = matches!(ask.answer, Answer::At(_));
-        let after = self
-            .allocator
-            .stats()
-            .reserved
-            .saturating_add(ask.obtained)
-            .saturating_sub(ask.released);
-        self.allocator.set_capacity(if served && ask.released == 0 { UNLIMITED } else { after });
-        let mut address = self.allocator.alloc(ask.key, &request);
+    fn follow(&mut self, alloc: &Alloc) {
+        let (key, request) = (alloc.tensor.key, self.for_simulator(alloc));
+        let served = matches!(alloc.answer, Answer::At(_));
+        let reserved = self.allocator.stats().reserved;
+        let after = reserved.saturating_add(alloc.obtained).saturating_sub(alloc.released);
+        self.allocator.set_capacity(if served && alloc.released == 0 { UNLIMITED } else { after });
+        let mut address = self.allocator.alloc(key, &request);
         if served && address.is_err() {
             self.allocator.set_capacity(UNLIMITED);
-            address = self.allocator.alloc(ask.key, &request);
+            address = self.allocator.alloc(key, &request);
         }
-        self.matched += u64::from(address.is_ok_and(|address| ask.answer == Answer::At(address)));
-        self.caught_ooms += u64::from(ask.answer == Answer::Caught);
+        let matched = address.is_ok_and(|address| alloc.answer == Answer::At(address));
+        self.figures.matched += u64::from(matched);
+        self.figures.caught_ooms += u64::from(alloc.answer == Answer::Caught);
         if !served {
-            self.allocator.free(ask.key);
+            self.allocator.free(key);
         }
         self.allocator.set_capacity(self.usable());
         match address {
-            Err(_) if ask.answer == Answer::Fatal => self.stop_at(ask.size, 0, true),
+            Err(_) if alloc.answer == Answer::Fatal => self.stop_at(request.size, 0, true),
+            _ if alloc.answer == Answer::Caught => {}
             _ => _ = self.observe(0),
         }
     }
 
-    fn ask(&mut self, ask: &Ask) {
-        let request = self.recorded_request(ask);
+    fn ask(&mut self, alloc: &Alloc) {
+        let (key, request) = (alloc.tensor.key, self.for_simulator(alloc));
         loop {
             self.allocator.set_capacity(self.usable());
-            match (self.allocator.alloc(ask.key, &request), ask.answer) {
+            match (self.allocator.alloc(key, &request), alloc.answer) {
                 // How long the job would have kept it is unknown.
-                (Ok(_), Answer::Caught) => return self.allocator.free(ask.key),
-                (Err(_), Answer::Caught) => return self.caught_ooms += 1,
+                (Ok(_), Answer::Caught) => return self.allocator.free(key),
+                (Err(_), Answer::Caught) => return self.figures.caught_ooms += 1,
                 (Ok(_), _) => break,
-                (Err(OutOfMemory { short_by }), _) if self.may_stretch(short_by) => {
-                    self.stretch += short_by.max(self.capacity / READING_ERROR / 4);
+                (Err(OutOfMemory { short_by }), _) if self.may_raise(short_by) => {
+                    self.figures.raised_by += short_by.max(self.capacity / LEAST_RAISE);
                 }
                 (Err(OutOfMemory { short_by }), answer) => {
-                    return self.stop_at(ask.size, short_by, answer == Answer::Fatal);
+                    return self.stop_at(request.size, short_by, answer == Answer::Fatal);
                 }
             }
         }
         self.served += 1;
-        let left = self.observe(ask.size);
-        if ask.answer == Answer::Fatal {
-            self.spare_at_oom = Some(left.max(0) as u64);
+        let left = self.observe(request.size);
+        if alloc.answer == Answer::Fatal {
+            self.figures.spare_at_oom = Some(left.max(0) as u64);
         }
     }
 
     /// The allocator does not give back its cache for others.
     fn ask_outside(&mut self, size: u64) {
-        if self.change == Some(Change::EmptyCacheFirst) {
-            self.allocator.empty_cache();
-        }
         let free = self.usable().saturating_sub(self.allocator.stats().reserved);
-        if size > free || (self.room == Room::Recorded && !self.subject.knows_capacity) {
+        if size > free || (self.figures.room == Room::Recorded && !self.origin.knows_capacity) {
             return self.stop_at(size, size.saturating_sub(free), true);
         }
-        self.spare_at_oom = Some(free - size);
-        self.trend.add(size, -((free - size) as i64));
-        self.headroom = self.headroom.min((free - size) as i64);
+        self.figures.spare_at_oom = Some(free - size);
+        self.figures.gauge.add_left(size, (free - size) as i64);
     }
 
     fn stop_at(&mut self, size: u64, short_by: u64, as_recorded: bool) {
-        self.stop = Some(Stop { size, short_by, as_recorded, after: self.served });
-        self.peak_reserved = self.peak_reserved.max(self.allocator.stats().peak_reserved);
+        self.figures.stop = Some(Stop { size, short_by, as_recorded, after: self.served });
     }
 
     /// A failure proves nothing where the capacity is a lower bound, or within a reading's error.
-    fn may_stretch(&self, short_by: u64) -> bool {
+    fn may_raise(&self, short_by: u64) -> bool {
         let by_driver = self.allocator.limit() == self.usable();
-        let most =
-            if self.subject.knows_capacity { self.capacity / READING_ERROR } else { self.capacity };
-        self.room == Room::Recorded
-            && self.subject.fatal.is_none()
+        let most = self.capacity / if self.origin.knows_capacity { READING_ERROR } else { 1 };
+        self.figures.room == Room::Recorded
+            && !self.origin.died
             && by_driver
             && short_by > 0
-            && self.stretch.saturating_add(short_by) <= most
+            && self.figures.raised_by.saturating_add(short_by) <= most
     }
 
+    #[inline]
     fn usable(&self) -> u64 {
-        (self.capacity + self.stretch).saturating_sub(self.unseen).min(UNLIMITED)
+        (self.capacity + self.figures.raised_by).saturating_sub(self.unseen).min(UNLIMITED)
     }
 
     /// Notes the state after an allocation of `size` bytes, and returns what is left.
     #[inline]
     fn observe(&mut self, size: u64) -> i64 {
         let (stats, needed) = (self.allocator.stats(), self.allocator.needed());
-        let left = self.allocator.limit() as i64 - self.stretch as i64 - needed as i64;
-        self.peak_reserved =
-            self.peak_reserved.max(stats.peak_reserved).max(stats.reserved + self.unseen);
-        self.peak_needed = self.peak_needed.max(needed + self.unseen);
-        self.waste.add(size, needed.saturating_sub(stats.allocated) as i64);
-        self.headroom = self.headroom.min(left);
-        self.trend.add(size, -left);
+        let left = self.allocator.limit() as i64 - self.figures.raised_by as i64 - needed as i64;
+        self.figures.gauge.add(&Reading {
+            size,
+            allocated: stats.allocated + self.unseen,
+            reserved: stats.reserved + self.unseen,
+            needed: needed + self.unseen,
+            left,
+        });
         left
     }
 
-    fn resize(&mut self, recorded: Option<u64>, taken: u64) {
-        let capacity = match (self.room, recorded) {
-            (Room::Card(size), _) => size.saturating_sub(taken),
-            (_, Some(capacity)) => capacity,
-            (_, None) if self.subject.was_full() => {
-                self.subject.proven() + self.subject.proven() / READING_ERROR
-            }
-            (_, None) => UNLIMITED,
+    fn resize(&mut self, recorded: u64, taken: u64) {
+        let capacity = match self.figures.room {
+            Room::Card(size) => size.saturating_sub(taken),
+            _ => recorded,
         };
         let before = std::mem::replace(&mut self.capacity, capacity.min(UNLIMITED));
         let excess = self.allocator.stats().reserved.saturating_sub(self.usable());
-        if self.room == Room::Guided
+        if self.figures.room == Room::Guided
             || excess == 0
             || (before < UNLIMITED && excess <= capacity / READING_ERROR)
         {
@@ -342,7 +307,7 @@ impl<'a> Replay<'a> {
         // At the start this is only inherited cache. Later, someone else got memory that this
         // replay holds, and would in truth have been refused.
         if before < UNLIMITED {
-            self.crowding = self.crowding.max(excess);
+            self.figures.crowding = self.figures.crowding.max(excess);
         }
         self.allocator.empty_cache();
         let short_by = self.allocator.stats().reserved.saturating_sub(self.usable());
@@ -352,14 +317,19 @@ impl<'a> Replay<'a> {
     }
 
     fn set_cap(&mut self, cap: &MemoryCap) {
-        let total = self.subject.allocator.total;
+        let total = self.origin.device_total;
         let fraction =
             cap.fraction.or(cap.bytes.zip(total).map(|(bytes, total)| bytes as f64 / total as f64));
-        match (fraction, cap.bytes, self.room) {
+        match (fraction, cap.bytes, self.figures.room) {
             (Some(fraction), _, Room::Card(_)) => self.allocator.set_memory_fraction(fraction),
             (_, Some(bytes), _) if cap.fraction != Some(1.0) => self.allocator.set_cap(Some(bytes)),
             (Some(fraction), ..) if total.is_some() => self.allocator.set_memory_fraction(fraction),
             _ => {}
         }
     }
+}
+
+fn plain(tensor: Tensor) -> simulator::Request {
+    let Tensor { size, stream, pool, .. } = tensor;
+    simulator::Request { size, stream, pool, ..simulator::Request::default() }
 }

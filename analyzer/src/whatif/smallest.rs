@@ -3,11 +3,11 @@
 //! More memory does not always help a caching allocator, so this finds a size that passes with one
 //! just below it that fails. All trials search side by side, with one probe each a pass.
 
-use super::candidates::Trial;
-use super::replay::{self, Replay, Room};
-use super::steps::Seen;
-use super::subject::Subject;
-use super::{Outcome, Run};
+use super::baseline::{Baseline, Platform};
+use super::replay::Room;
+use super::runner::{Plan, Runner};
+use super::scenario::Scenario;
+use super::{Outcome, Trial};
 use crate::allocator::rules::{SMALL_SEGMENT, round_up};
 use crate::simulator::UNLIMITED;
 
@@ -15,6 +15,10 @@ use crate::simulator::UNLIMITED;
 const PRECISION: u64 = 200;
 /// The search gives up at this many times the live memory.
 const FURTHEST: u64 = 256;
+/// The first probe lies one part in this many above the live memory, as most jobs waste little.
+const FIRST_STRIDE: u64 = 50;
+/// Each probe that fails makes the next stride this many times as long.
+const STRIDE_GROWTH: u64 = 3;
 
 struct Search {
     fails: u64,
@@ -37,30 +41,30 @@ impl Search {
     }
 }
 
-/// `card` is the size that `runs` were judged on, if it was not the recorded one.
+/// `card` is the size that the trials were judged on, if it was not the recorded one.
 pub(super) fn fill(
-    subject: &Subject,
-    seen: &Seen,
+    baseline: &Baseline,
+    runner: &mut Runner,
+    platform: Platform,
     card: Option<u64>,
-    trials: &[&Trial],
-    runs: &mut [Run],
+    tried: &mut [(&Scenario, Trial)],
 ) {
-    let series = &subject.allocator.series;
-    let recorded = subject.allocator.total.or(series.last().and_then(|sample| sample.capacity));
-    let judged_on = card.or(recorded.filter(|_| subject.knows_capacity));
-    let floor = seen.peak_live.min(UNLIMITED).saturating_sub(1);
-    let give_up =
-        floor.max(subject.platform.device_total).saturating_mul(FURTHEST).min(UNLIMITED / 2);
-    let mut searches: Vec<Search> = (runs.iter())
-        .map(|run| {
-            // The answer must not contradict the run's own outcome.
+    let series = &baseline.allocator.series;
+    let recorded = baseline.allocator.total.or(series.last().and_then(|sample| sample.capacity));
+    let judged_on = card.or(recorded.filter(|_| baseline.knows_capacity));
+    let peak_live = runner.contents(baseline).map_or(0, |contents| contents.peak_live);
+    let floor = peak_live.min(UNLIMITED).saturating_sub(1);
+    let give_up = floor.max(platform.device_total).saturating_mul(FURTHEST).min(UNLIMITED / 2);
+    let mut searches: Vec<Search> = (tried.iter())
+        .map(|(_, trial)| {
+            // The answer must not contradict the trial's own outcome.
             let fails = judged_on
-                .filter(|_| run.outcome == Outcome::Fails)
+                .filter(|_| trial.outcome == Outcome::Fails)
                 .map_or(floor, |size| size.max(floor));
             let got_through =
-                run.outcome != Outcome::Fails && run.headroom.is_some_and(|left| left >= 0);
+                trial.outcome != Outcome::Fails && trial.headroom.is_some_and(|left| left >= 0);
             let passes = judged_on.filter(|&size| got_through && size > fails);
-            Search { fails, passes, stride: (fails / 50).max(2 * SMALL_SEGMENT), give_up }
+            Search { fails, passes, stride: (fails / FIRST_STRIDE).max(2 * SMALL_SEGMENT), give_up }
         })
         .collect();
     loop {
@@ -72,20 +76,21 @@ pub(super) fn fill(
         if probes.is_empty() {
             break;
         }
-        let mut replays: Vec<_> = probes
+        let plans: Vec<_> = probes
             .iter()
-            .map(|&(index, size)| Replay::new(subject, trials[index], Room::Card(size)))
+            .map(|&(index, size)| Plan::new(tried[index].0, Room::Card(size), platform))
             .collect();
-        replay::run_all(subject, &mut replays);
-        for ((index, size), replay) in probes.into_iter().zip(replays) {
+        for ((index, size), figures) in probes.into_iter().zip(runner.run(baseline, &plans)) {
             let search = &mut searches[index];
-            if replay.stop.is_none() {
+            if figures.stop.is_none() {
                 search.passes = Some(size);
             } else {
                 (search.fails, search.stride) =
-                    (size, search.stride.saturating_mul(3).min(UNLIMITED));
+                    (size, search.stride.saturating_mul(STRIDE_GROWTH).min(UNLIMITED));
             }
         }
     }
-    runs.iter_mut().zip(searches).for_each(|(run, search)| run.smallest_capacity = search.passes);
+    for ((_, trial), search) in tried.iter_mut().zip(searches) {
+        trial.smallest_capacity = search.passes;
+    }
 }

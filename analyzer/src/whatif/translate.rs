@@ -3,17 +3,18 @@
 //! Events mix the two. Segments come and go because of a request, or because of `empty_cache()`;
 //! a deferred free completes because the GPU got there, or because a retry waited for it.
 
-use super::steps::{Answer, Ask, Seen, Step};
-use super::subject::{DRIVER_SLACK, MOST_TENSORS, Subject};
+use super::baseline::{Baseline, DRIVER_SLACK, Inherited, MOST_TENSORS};
+use super::curve;
+use super::requests::{Alloc, Answer, Contents, Request, Tensor};
 use crate::allocator::rules;
 use crate::input::recording::Piece;
 use crate::simulator::Key;
-use crate::timeline::is_allocator;
+use crate::timeline::{Position, is_allocator};
 use ingcap::{Decoder, Event, Flags, Item, Note, Op, Source, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::ControlFlow;
 
-/// Steps are handed on in batches of about this many, which bounds memory.
+/// Requests are handed on in batches of about this many, which bounds memory.
 const BATCH: usize = 1 << 15;
 const MOST_QUEUES: usize = 1 << 14;
 
@@ -34,9 +35,9 @@ struct Held {
 }
 
 struct Translator<'a> {
-    subject: &'a Subject<'a>,
-    steps: Vec<Step>,
-    seen: Seen,
+    baseline: &'a Baseline<'a>,
+    requests: Vec<Request>,
+    contents: Contents,
     held: FxHashMap<u64, Held>,
     spare_keys: Vec<Key>,
     key_count: Key,
@@ -54,14 +55,17 @@ struct Translator<'a> {
     settings_used: usize,
 }
 
-/// Reads the subject's part of the recording, until `take` breaks.
-pub(super) fn read(subject: &Subject, mut take: impl FnMut(&[Step]) -> ControlFlow<()>) -> Seen {
-    let Subject { recording, allocator, .. } = subject;
+/// Reads the baseline's part of the recording, unless `take` breaks.
+pub(super) fn read(
+    baseline: &Baseline,
+    mut take: impl FnMut(&[Request]) -> ControlFlow<()>,
+) -> Option<Contents> {
+    let Baseline { recording, allocator, .. } = baseline;
     let (first, last) =
-        (allocator.start.at, subject.fatal.map_or(allocator.end.at, |fatal| fatal.mark.at));
+        (allocator.start.at, baseline.fatal.map_or(allocator.end.at, |fatal| fatal.mark.at));
     let chunks = recording.spans()[first.span].start..recording.whole().end;
-    let mut translator = Translator::new(subject);
-    let mut started = false;
+    let mut translator = Translator::new(baseline);
+    let (mut started, mut cut_short) = (false, false);
     let _ = recording.read(chunks, &mut Decoder::default(), |piece| {
         let (chunk, mut count) = match piece {
             Piece::Events { header, chunk } => (chunk, header.first_event),
@@ -75,46 +79,63 @@ pub(super) fn read(subject: &Subject, mut take: impl FnMut(&[Step]) -> ControlFl
         for item in chunk.items() {
             count += u64::from(matches!(item, Item::Event(_)));
             match item {
-                _ if count > last.events || translator.seen.overflowed => {
+                _ if count > last.events || translator.contents.overflowed => {
                     return ControlFlow::Break(());
                 }
                 Item::Event(event) if count > first.events => translator.event(event, count),
                 _ => translator.standing(item),
             }
-            if translator.steps.len() >= BATCH {
-                take(&translator.steps)?;
-                translator.steps.clear();
+            if translator.requests.len() >= BATCH {
+                if take(&translator.requests).is_break() {
+                    cut_short = true;
+                    return ControlFlow::Break(());
+                }
+                translator.requests.clear();
             }
         }
         ControlFlow::Continue(())
     });
+    if cut_short {
+        return None;
+    }
     translator.settle();
-    let _ = take(&translator.steps);
+    translator.contents.landmarks.push(last);
+    let _ = take(&translator.requests);
     let streams: FxHashSet<_> = translator.queues.iter().map(|(_, stream)| stream).collect();
     let pools: FxHashSet<_> =
         translator.queues.iter().map(|(pool, _)| pool).filter(|&&pool| pool != 0).collect();
-    Seen { streams_differ: streams.len() > 1, pools_differ: pools.len() > 1, ..translator.seen }
+    Some(Contents {
+        streams_differ: streams.len() > 1,
+        pools_differ: pools.len() > 1,
+        ..translator.contents
+    })
 }
 
 impl<'a> Translator<'a> {
-    fn new(subject: &'a Subject<'a>) -> Self {
-        let tensors = &subject.tensors;
+    fn new(baseline: &'a Baseline<'a>) -> Self {
+        let tensors = &baseline.tensors;
         let held = (0..)
             .zip(tensors)
             .map(|(key, t)| (t.address, Held { key, size: t.requested, pending: t.pending }));
         let live =
             tensors.iter().filter(|tensor| !tensor.pending).map(|tensor| tensor.requested).sum();
+        let mut requests = Vec::from_iter(baseline.hidden_cap.map(Request::HiddenCap));
+        for (key, &Inherited { requested: size, stream, pool, pending, .. }) in (0..).zip(tensors) {
+            requests.push(Request::Inherit(Tensor { key, size, stream, pool }));
+            requests.extend(pending.then_some(Request::Defer(key)));
+        }
+        requests.push(Request::Unseen(baseline.unseen));
         Self {
-            subject,
-            steps: vec![Step::Unseen(subject.unseen)],
-            seen: Seen { peak_live: live, ..Seen::default() },
+            baseline,
+            requests,
+            contents: Contents { peak_live: live, ..Contents::default() },
             held: held.collect(),
             spare_keys: Vec::new(),
             key_count: tensors.len() as Key,
             live,
             pending: tensors.iter().filter(|tensor| tensor.pending).count(),
-            reserved: subject.allocator.start.counters.reserved,
-            unseen: subject.unseen,
+            reserved: baseline.allocator.start.counters.reserved,
+            unseen: baseline.unseen,
             just_freed: None,
             completed: Vec::new(),
             doings: Doings::default(),
@@ -125,22 +146,22 @@ impl<'a> Translator<'a> {
     }
 
     fn is_ours(&self, event: &Event) -> bool {
-        let allocator = self.subject.allocator;
+        let allocator = self.baseline.allocator;
         let any_device = event.op == Op::EmptyCache && event.device.is_none();
         event.pid == allocator.pid && (any_device || event.device.unwrap_or(0) == allocator.device)
     }
 
     /// Takes the facts that hold from when they appear, even if that is before the start.
     fn standing(&mut self, item: Item) {
-        let allocator = self.subject.allocator;
+        let allocator = self.baseline.allocator;
         match item {
             Item::Note(_, Note::MemoryCap(cap))
                 if (cap.pid, cap.device) == (allocator.pid, allocator.device) =>
             {
-                self.steps.push(Step::Cap(*cap));
+                self.requests.push(Request::Cap(*cap));
             }
             Item::Event(event) if event.op == Op::PoolRelease && self.is_ours(event) => {
-                self.steps.push(Step::ReleasePool(event.pool));
+                self.requests.push(Request::ReleasePool(event.pool));
             }
             _ => {}
         }
@@ -151,7 +172,7 @@ impl<'a> Translator<'a> {
         if !self.is_ours(event) {
             return;
         }
-        let fatal = self.subject.fatal.is_some_and(|fatal| fatal.mark.at.events == count);
+        let fatal = self.baseline.fatal.is_some_and(|fatal| fatal.mark.at.events == count);
         match event.op {
             Op::FreeRequested => {
                 self.settle();
@@ -176,19 +197,19 @@ impl<'a> Translator<'a> {
             }
             Op::PoolRelease => {
                 self.settle();
-                self.steps.push(Step::ReleasePool(event.pool));
+                self.requests.push(Request::ReleasePool(event.pool));
             }
-            Op::Totals if self.subject.partial => {
+            Op::Totals if self.baseline.partial => {
                 self.settle();
                 self.learn_totals(event.address, event.size);
             }
             _ if fatal => {
                 self.settle();
                 self.catch_up(event, count);
-                self.steps.push(Step::RefusedOutside(event.size));
+                self.requests.push(Request::RefusedOutside(event.size));
             }
             _ if event.is_refusal()
-                && is_allocator(&self.subject.timeline.symbols, event.library) =>
+                && is_allocator(&self.baseline.timeline.symbols, event.library) =>
             {
                 self.doings.refused = true;
             }
@@ -198,13 +219,13 @@ impl<'a> Translator<'a> {
 
     fn learn_totals(&mut self, allocated: u64, reserved: u64) {
         (self.unseen, self.reserved) = (allocated.saturating_sub(self.live), reserved);
-        self.steps.push(Step::Unseen(self.unseen));
+        self.requests.push(Request::Unseen(self.unseen));
     }
 
     fn empty_cache(&mut self) {
         self.defer_last_free();
-        self.steps.push(Step::EmptyCache);
-        (self.doings.in_empty_cache, self.seen.empties_cache) = (true, true);
+        self.requests.push(Request::EmptyCache);
+        (self.doings.in_empty_cache, self.contents.empties_cache) = (true, true);
     }
 
     fn complete(&mut self, event: &Event) {
@@ -218,7 +239,7 @@ impl<'a> Translator<'a> {
             Some(held) => self.free(held),
             None if self.unseen > 0 => {
                 self.unseen = self.unseen.saturating_sub(event.size);
-                self.steps.push(Step::Unseen(self.unseen));
+                self.requests.push(Request::Unseen(self.unseen));
             }
             None => {}
         }
@@ -230,7 +251,7 @@ impl<'a> Translator<'a> {
         } else {
             self.live = self.live.saturating_sub(held.size)
         }
-        self.steps.push(Step::Free(held.key));
+        self.requests.push(Request::Free(held.key));
         self.spare_keys.push(held.key);
     }
 
@@ -238,15 +259,15 @@ impl<'a> Translator<'a> {
         if let Some(held) = self.just_freed.take().and_then(|address| self.held.get_mut(&address))
             && !held.pending
         {
-            (held.pending, self.seen.defers) = (true, true);
+            (held.pending, self.contents.defers) = (true, true);
             self.pending += 1;
             self.live = self.live.saturating_sub(held.size);
-            self.steps.push(Step::Defer(held.key));
+            self.requests.push(Request::Defer(held.key));
         }
     }
 
     fn flush_completed(&mut self) {
-        self.steps.extend(self.completed.iter().map(|&key| Step::Free(key)));
+        self.requests.extend(self.completed.iter().map(|&key| Request::Free(key)));
         self.spare_keys.append(&mut self.completed);
     }
 
@@ -276,9 +297,9 @@ impl<'a> Translator<'a> {
         }
         let was_short = || {
             request.op == Op::Oom
-                || self.reserved.saturating_add(doings.obtained) > self.subject.proven()
+                || self.reserved.saturating_add(doings.obtained) > self.baseline.proven()
         };
-        let snapshot = self.subject.timeline.source() == Source::Snapshot;
+        let snapshot = self.baseline.timeline.source() == Source::Snapshot;
         doings.refused
             || (doings.release_stack == request.stack
                 && (request.stack != StackId::NONE || !snapshot || was_short()))
@@ -299,7 +320,7 @@ impl<'a> Translator<'a> {
             self.settle();
             0
         };
-        if let Some(fatal) = self.subject.fatal.filter(|_| answer == Answer::Fatal)
+        if let Some(fatal) = self.baseline.fatal.filter(|_| answer == Answer::Fatal)
             && fatal.mark.counters.partial
         {
             self.learn_totals(fatal.mark.counters.allocated, fatal.mark.counters.reserved);
@@ -317,32 +338,43 @@ impl<'a> Translator<'a> {
             self.key_count - 1
         });
         let Event { size, stream, pool, .. } = *event;
-        self.steps.push(Step::Ask(Ask { key, size, stream, pool, answer, released, obtained }));
+        self.requests.push(Request::Alloc(Alloc {
+            tensor: Tensor { key, size, stream, pool },
+            answer,
+            released,
+            obtained,
+        }));
         self.flush_completed();
 
         self.queues.insert((pool, stream));
-        self.seen.overflowed |=
+        self.contents.overflowed |=
             self.queues.len() > MOST_QUEUES || self.key_count as usize > MOST_TENSORS;
         if answer == Answer::Caught {
             return self.spare_keys.push(key);
         }
         self.live = self.live.saturating_add(size);
-        self.seen.peak_live = self.seen.peak_live.max(self.live);
+        self.contents.peak_live = self.contents.peak_live.max(self.live);
         if let Answer::At(address) = answer {
-            self.seen.allocations += 1;
+            self.contents.allocations += 1;
+            let Baseline { allocator, .. } = self.baseline;
+            if self.contents.allocations.is_multiple_of(curve::stretch(allocator.allocations)) {
+                let at = Position { events: count, time_ns: event.time_ns, span: 0 };
+                let span = allocator.sample_at(at).map_or(0, |sample| sample.start.span);
+                self.contents.landmarks.push(Position { span, ..at });
+            }
             self.held.insert(address, Held { key, size, pending: false });
         }
     }
 
     /// Brings settings and capacity up to a request.
     fn catch_up(&mut self, event: &Event, count: u64) {
-        let Subject { allocator, process, settings, .. } = self.subject;
+        let Baseline { allocator, process, settings, .. } = self.baseline;
         while process
             .settings
             .get(self.settings_used)
             .is_some_and(|(time_ns, _)| *time_ns <= event.time_ns)
         {
-            self.steps.push(Step::Configure(self.settings_used));
+            self.requests.push(Request::Configure(self.settings_used));
             self.settings_used += 1;
         }
         let passed = allocator.series[self.samples_used..]
@@ -370,6 +402,7 @@ impl<'a> Translator<'a> {
         }
         let taken =
             allocator.total.zip(capacity).map(|(total, capacity)| total.saturating_sub(capacity));
-        self.steps.push(Step::Room { capacity, taken: taken.unwrap_or(sample.direct) });
+        let capacity = capacity.unwrap_or(self.baseline.presumed_capacity());
+        self.requests.push(Request::Room { capacity, taken: taken.unwrap_or(sample.direct) });
     }
 }

@@ -2,6 +2,7 @@
 
 mod demos;
 mod real;
+mod simulate;
 
 use serde_json::Value;
 use std::path::{Path, PathBuf};

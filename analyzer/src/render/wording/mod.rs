@@ -6,4 +6,5 @@ mod causes;
 mod caveats;
 pub(crate) mod fixes;
 mod places;
+mod trials;
 mod verdict;

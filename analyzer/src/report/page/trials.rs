@@ -2,7 +2,7 @@
 
 use super::Chosen;
 use crate::report::explain::Report;
-use crate::whatif::{self, Options, Run, WhatIf};
+use crate::whatif::{self, Options, WhatIf};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -34,33 +34,33 @@ pub(super) fn trials(chosen: &Chosen, report: &Report) -> Option<Trials> {
         return Some(table(what_if, report));
     }
     let Chosen { recording, timeline, allocator, .. } = *chosen;
-    (report.subject == Some(chosen.index)).then(|| {
-        let what_if = whatif::search(recording, timeline, allocator, &Options::default());
-        let failed =
-            |error| WhatIf { unavailable: Some(format!("{error:#}.")), ..WhatIf::default() };
-        table(&what_if.unwrap_or_else(failed), report)
-    })
+    if report.subject != Some(chosen.index) {
+        return None;
+    }
+    Some(table(&whatif::search(recording, timeline, allocator, &Options::default()).ok()?, report))
 }
 
 fn table(what_if: &WhatIf, report: &Report) -> Trials {
-    let trial = |run: &Run| Trial {
+    let trial = |run: &whatif::Trial| Trial {
         conf: run.conf.clone(),
         change: run.change.map(|change| change.advice()),
         recorded: run.recorded,
         outcome: run.outcome.name(),
-        reason: run.reason.clone(),
+        reason: run.reason.map(|reason| reason.to_string()),
         peak_reserved: run.peak_reserved,
         headroom: run.headroom,
         retries: run.retries,
         driver_calls: run.driver_calls,
     };
-    let mut runs: Vec<&Run> = what_if.runs.iter().chain(&what_if.changes).collect();
+    let mut runs: Vec<_> = what_if.runs.iter().chain(&what_if.changes).collect();
     runs.sort_by_key(|run| run.outcome);
     Trials {
-        unavailable: what_if.unavailable.clone(),
+        unavailable: what_if.unavailable.map(|why| why.to_string()),
         allocations: what_if.fidelity.allocations,
         matched: what_if.fidelity.matched,
         runs: runs.into_iter().map(trial).collect(),
-        caveats: what_if.caveats.iter().filter(|c| !report.caveats.contains(c)).cloned().collect(),
+        caveats: (what_if.caveats.iter().map(ToString::to_string))
+            .filter(|caveat| !report.caveats.contains(caveat))
+            .collect(),
     }
 }

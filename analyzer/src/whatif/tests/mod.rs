@@ -19,16 +19,12 @@ fn record(mut job: Job, script: impl Fn(&mut Job) -> Ended, options: &Options) -
     job.what_if(ended, options).unwrap()
 }
 
-fn run<'a>(result: &'a WhatIf, conf: &str) -> &'a Run {
+fn run<'a>(result: &'a WhatIf, conf: &str) -> &'a Trial {
     result.runs.iter().find(|run| run.conf == conf).unwrap()
 }
 
-fn changed(result: &WhatIf, change: Change) -> &Run {
+fn changed(result: &WhatIf, change: Change) -> &Trial {
     result.changes.iter().find(|run| run.change == Some(change)).unwrap()
-}
-
-fn reason(run: &Run) -> &str {
-    run.reason.as_deref().unwrap_or_default()
 }
 
 /// 30 MiB stay in each of six 2,400 MiB segments. Then it asks for 2,500 MiB, with 1,100 free.
@@ -81,7 +77,7 @@ fn the_smallest_card_has_room_for_what_lay_outside_the_allocator() {
         let smallest = run(&result, conf).smallest_capacity.unwrap() / MIB;
         assert!((mib..mib + mib / 190).contains(&smallest), "{conf}: {smallest}");
     }
-    let smaller = Options { capacity: Some(14_800 * MIB), ..Options::default() };
+    let smaller = Options { capacity: Some(Capacity::Exact(14_800 * MIB)), ..Options::default() };
     assert!(record(Job::new(""), pinning, &smaller).runs.iter().all(|run| run.outcome == Fails));
 }
 
@@ -91,10 +87,16 @@ fn a_leak_is_not_fixed_by_a_bigger_card() {
         job.scratch(1000)?;
         job.alloc(100)?;
     };
-    let result =
-        record(Job::new(""), leak, &Options { capacity: Some(3 * CARD_MIB * MIB), ..everything() });
+    let result = record(
+        Job::new(""),
+        leak,
+        &Options { capacity: Some(Capacity::Exact(3 * CARD_MIB * MIB)), ..everything() },
+    );
     assert!(
-        result.runs.iter().all(|run| run.outcome == Marginal && reason(run).contains("climbing")),
+        result
+            .runs
+            .iter()
+            .all(|run| matches!(run.reason, Some(Reason::SteadyRise(_) | Reason::ClimbCutShort))),
         "{result:#?}"
     );
 }
@@ -109,7 +111,7 @@ fn a_caught_oom_is_no_failure() {
     let result = record(Job::new(""), script, &Options::default());
     assert!(!result.died && result.runs.iter().all(|run| run.outcome == Fits));
     assert_eq!((result.fidelity.matched, run(&result, EXPANDABLE).caught_ooms), (21, 1));
-    assert!(result.caveats[0].contains("caught 1 OOM"));
+    assert_eq!(result.caveats, [Caveat::CaughtOoms(1)]);
 }
 
 #[test]
@@ -132,7 +134,7 @@ fn capacity_follows_a_neighbour() {
     };
     let result = record(Job::new(""), script, &everything());
     assert_eq!(result.limit, Some(6000 * MIB));
-    assert_eq!(reason(run(&result, EXPANDABLE)), "it fails on the same request");
+    assert_eq!(run(&result, EXPANDABLE).reason, Some(Reason::Fails(FailurePoint::SameRequest)));
 }
 
 #[test]
@@ -197,7 +199,7 @@ fn fragmentation_from_before_the_recording_earns_no_promise() {
     let result = record(job, pinning, &Options::default());
     assert_eq!(run(&result, "").outcome, Fails);
     assert_eq!(run(&result, EXPANDABLE).outcome, Marginal);
-    assert!(result.caveats.iter().any(|caveat| caveat.contains("mid-run")));
+    assert!(result.caveats.contains(&Caveat::BeginsMidRun));
 }
 
 #[test]
@@ -233,7 +235,7 @@ fn settings_that_cannot_be_replayed_are_named() {
     assert!(job.what_if(ended, &options).unwrap_err().to_string().contains("needs PyTorch 2.6"));
     let result =
         record(Job::new("backend:cudaMallocAsync"), |job| job.scratch(1), &Options::default());
-    assert!(result.runs.is_empty() && result.unavailable.unwrap().contains("cudaMallocAsync"));
+    assert!(result.runs.is_empty() && result.unavailable == Some(Unavailable::AsyncBackend));
 }
 
 /// Jobs that die early under the defaults and would have gone on for much longer. Counts each
@@ -294,7 +296,7 @@ fn nonsense_events_give_a_result() {
             job.write(op, Event { address, size, stream, pool, result, ..Event::default() });
         }
         job.write(Op::Alloc, Event::default());
-        let capacity = rng.bool().then(|| numbers[rng.usize(1..8)]);
+        let capacity = rng.bool().then(|| Capacity::Exact(numbers[rng.usize(1..8)]));
         let options = Options { capacity, smallest_capacity: seed % 10 == 0, ..everything() };
         let result = job.what_if(Err(OutOfMemory { short_by: 0 }), &options).unwrap();
         assert!(!result.runs.is_empty() && result.fidelity.matched <= result.fidelity.allocations);

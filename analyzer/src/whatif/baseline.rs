@@ -1,11 +1,12 @@
-//! What the timeline knows about the allocator that is replayed.
+//! The recorded run, from which every trial departs, as the timeline knows it.
 
-use super::candidates::merged_conf;
-use crate::allocator::rules;
+use super::Unavailable;
+use super::replay::READING_ERROR;
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
+use crate::allocator::{conf, rules};
 use crate::input::recording::Recording;
-use crate::simulator::{AdoptedBlock, AdoptedSegment, Key};
+use crate::simulator::{AdoptedBlock, AdoptedSegment, Key, UNLIMITED};
 use crate::timeline::{BlockView, Failure, History, Moment, Process, State, Timeline};
 use crate::units::{GIB, MIB};
 use ingcap::{Op, Source};
@@ -15,7 +16,14 @@ pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
 
 /// Every replay holds each live tensor, so this bounds memory.
 pub(super) const MOST_TENSORS: usize = 1 << 20;
-pub(super) const TOO_BIG: &str = "The recording has more tensors alive at once, or more streams and pools, than can be replayed.";
+
+/// One version for each way of breaking ties, likeliest first, for a capture that names none.
+pub(super) const GUESSED_VERSIONS: [Version; 3] =
+    [Version::v2(11), Version::NEWEST, Version::v2(12)];
+/// The least that a CUDA context has been seen to take.
+const CONTEXT: u64 = GIB / 2;
+/// More than any card has.
+const PLENTY: u64 = 1024 * GIB;
 
 /// What the simulator must be told, and a snapshot does not say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,14 +33,13 @@ pub(super) struct Platform {
     pub device_total: u64,
 }
 
-pub(super) struct Subject<'a> {
+pub(super) struct Baseline<'a> {
     pub recording: &'a Recording,
     pub timeline: &'a Timeline,
     pub allocator: &'a History,
     pub process: &'a Process,
     /// The recorded version of PyTorch.
     pub torch: Option<Version>,
-    pub platform: Platform,
     /// One string with the effect of all that the job applied.
     pub conf: String,
     pub settings: Settings,
@@ -60,27 +67,21 @@ pub(super) struct Inherited {
     pub stream: u64,
     pub pool: u64,
     pub pending: bool,
-    /// Whether it lies in one of [`Subject::segments`].
-    pub placed: bool,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> Baseline<'a> {
     pub fn new(recording: &'a Recording, timeline: &'a Timeline, allocator: &'a History) -> Self {
         let process = &timeline.processes[allocator.process];
         let texts = || process.settings.iter().map(|(_, text)| text.as_str());
         let torch = Version::parse(&process.info.torch);
         let settings = Settings::recorded(texts(), &process.info.torch);
-        let mut subject = Self {
+        let mut baseline = Self {
             recording,
             timeline,
             allocator,
             process,
             torch,
-            platform: Platform {
-                version: torch.unwrap_or(Version::NEWEST),
-                device_total: device_total(allocator),
-            },
-            conf: merged_conf(texts()),
+            conf: conf::merged(texts()),
             fatal: allocator.fatal(),
             knows_capacity: allocator.series.iter().any(|sample| sample.capacity.is_some()),
             partial: allocator
@@ -94,32 +95,28 @@ impl<'a> Subject<'a> {
             unseen: 0,
             too_big: false,
         };
-        if subject.began_late() {
+        if baseline.began_late() {
             let start = timeline.moments(recording, &[(allocator, allocator.start.at)]);
 
             match start.first() {
                 Some(moment) if moment.used().count() + moment.segments.len() <= MOST_TENSORS => {
-                    subject.inherit(moment)
+                    baseline.inherit(moment)
                 }
-                _ => subject.too_big = true,
+                _ => baseline.too_big = true,
             }
         }
-        subject
+        baseline
     }
 
-    pub fn unavailable(&self) -> Option<&'static str> {
+    pub fn unavailable(&self) -> Option<Unavailable> {
         if self.settings.async_backend || self.process.uses_driver_pool() {
-            Some(
-                "The job used the cudaMallocAsync backend, which leaves placement to the driver and cannot be replayed.",
-            )
+            Some(Unavailable::AsyncBackend)
         } else if self.too_big {
-            Some(TOO_BIG)
+            Some(Unavailable::TooBig)
         } else if !self.allocator.has_tensors {
-            Some(
-                "The capture holds no events of PyTorch's allocator, so there is nothing to replay. Record at --level tensor.",
-            )
+            Some(Unavailable::NoTensorEvents)
         } else if self.allocator.allocations == 0 && self.allocator.ooms.count == 0 {
-            Some("The recording holds a state and no requests, so there is nothing to replay.")
+            Some(Unavailable::NoRequests)
         } else {
             None
         }
@@ -159,6 +156,40 @@ impl<'a> Subject<'a> {
         self.allocator.peak_reserved.counters.reserved
     }
 
+    /// What stands in for a capacity that was not recorded.
+    pub fn presumed_capacity(&self) -> u64 {
+        if self.was_full() { self.proven() + self.proven() / READING_ERROR } else { UNLIMITED }
+    }
+
+    pub fn presumed_platform(&self) -> Platform {
+        let version = self.torch.unwrap_or(GUESSED_VERSIONS[0]);
+        Platform { version, device_total: device_total(self.allocator) }
+    }
+
+    pub fn has_fraction(&self) -> bool {
+        self.allocator.cap.is_some()
+            || self.hidden_cap.is_some()
+            || self.settings.memory_fraction.is_some_and(|fraction| fraction < 1.0)
+    }
+
+    /// The settings where the replay starts, and after each time that the job applied some.
+    pub fn settings_over_time(&self) -> (Settings, Vec<Settings>) {
+        let applied = &self.process.settings;
+        if applied.len() <= 1 {
+            return (self.settings.clone(), Vec::new());
+        }
+        let start_ns = self.allocator.start.at.time_ns;
+        let earlier = applied.iter().take_while(|(time_ns, _)| *time_ns <= start_ns);
+        let mut first =
+            Settings::recorded(earlier.map(|(_, text)| text.as_str()), &self.process.info.torch);
+        first.memory_fraction = self.settings.memory_fraction;
+        let later = applied.iter().scan(first.clone(), |settings, (_, text)| {
+            settings.apply_recorded(text, self.parser());
+            Some(settings.clone())
+        });
+        (first, later.collect())
+    }
+
     /// The version whose parser reads settings: the most permissive, if it was not recorded.
     pub fn parser(&self) -> Version {
         self.torch.unwrap_or(Version::NEWEST)
@@ -166,7 +197,7 @@ impl<'a> Subject<'a> {
 
     fn inherit(&mut self, moment: &Moment) {
         self.unseen = moment.unseen_bytes;
-        let mut add = |block: &BlockView, stream, pool, placed| {
+        let mut add = |block: &BlockView, stream, pool| {
             let (address, pending) = (block.address, block.state == State::Pending);
             self.tensors.push(Inherited {
                 address,
@@ -174,7 +205,6 @@ impl<'a> Subject<'a> {
                 stream,
                 pool,
                 pending,
-                placed,
             });
             AdoptedBlock { key: (self.tensors.len() - 1) as Key, address, size: block.size }
         };
@@ -187,13 +217,10 @@ impl<'a> Subject<'a> {
                 pool: segment.pool,
                 small: view.kind.small,
                 expandable: view.kind.is_expandable(),
-                blocks: view
-                    .used()
-                    .map(|block| add(block, segment.stream, segment.pool, true))
-                    .collect(),
+                blocks: view.used().map(|block| add(block, segment.stream, segment.pool)).collect(),
             });
         }
-        moment.strays.iter().for_each(|block| _ = add(block, 0, 0, false));
+        moment.strays.iter().for_each(|block| _ = add(block, 0, 0));
     }
 }
 
@@ -202,7 +229,7 @@ fn device_total(allocator: &History) -> u64 {
     let peak = allocator.peak_reserved.counters.reserved;
     let capacity = allocator.series.iter().filter_map(|sample| sample.capacity).max();
     let full = capacity.or((allocator.retries.count > 0).then_some(peak));
-    allocator.total.or(full.map(|bytes| bytes + GIB / 2)).unwrap_or(peak.max(1024 * GIB))
+    allocator.total.or(full.map(|bytes| bytes + CONTEXT)).unwrap_or(peak.max(PLENTY))
 }
 
 /// An OOM while the device had room for the segment means that the job had limited itself.

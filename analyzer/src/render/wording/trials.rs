@@ -1,0 +1,210 @@
+//! The words for what replays found.
+
+use crate::allocator::version::Version;
+use crate::units::{bytes, count, counted};
+use crate::whatif::{
+    Card, CardBasis, Caveat, Change, FailurePoint, Reason, SideEffect, Unavailable,
+};
+use serde::{Serialize, Serializer};
+use std::fmt::{self, Display, Formatter};
+
+impl Change {
+    /// What to do, as a short phrase.
+    pub(crate) fn advice(self) -> &'static str {
+        match self {
+            Self::NoFraction => "remove the memory fraction",
+            Self::NoEmptyCache => "stop calling empty_cache()",
+            Self::OneStream => "use one stream",
+            Self::SharedPool => "share one private pool",
+            Self::NoDeferral => "do without record_stream()",
+            Self::EmptyCacheFirst => "call empty_cache() before the refused call",
+        }
+    }
+
+    fn cost(self) -> &'static str {
+        match self {
+            Self::NoFraction => {
+                "The job may then take memory that the fraction was leaving for others."
+            }
+            Self::NoEmptyCache => {
+                "Other libraries and processes may depend on the memory that empty_cache() gives back."
+            }
+            Self::OneStream => "Work on one stream does not overlap.",
+            Self::SharedPool => {
+                "Graphs that share a pool must not run at the same time, and may overwrite each other's outputs."
+            }
+            Self::NoDeferral => {
+                "The job must then make the streams wait for each other before a tensor is freed."
+            }
+            Self::EmptyCacheFirst => {
+                "Each empty_cache() waits for the GPU, and the cache must then be built again."
+            }
+        }
+    }
+}
+
+/// A clause.
+impl Display for Reason {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(&match *self {
+            Self::JobDied { request } => format!("the job died on a request for {}", bytes(request)),
+            Self::Fails(point) => point.to_string(),
+            Self::FailsAfterLoss(point) => format!("{point}, but lost events may be the cause"),
+            Self::ControlFailsToo(point) => {
+                format!("{point}, but the replay also fails under the settings that ran")
+            }
+            Self::UnseenLayout => "part of the memory was laid out before recording began".into(),
+            Self::LostEvents => "events were lost, so the replay may lack tensors".into(),
+            Self::PoorMatch => "the replay matches the recording poorly".into(),
+            Self::ControlSurvivesToo => {
+                "the replay also gets past the OOM under the settings that died".into()
+            }
+            Self::TidyStart => "the job filled the GPU, and the replay starts mid-run from a tidier layout than it would have had".into(),
+            Self::UnknownFraction => {
+                "the job seems to have a memory fraction, whose value was not recorded".into()
+            }
+            Self::UnknownRoomForCall => {
+                "it leaves more for the call that failed, but the capacity is unknown".into()
+            }
+            Self::UnknownCapacity { needed, proven } => format!(
+                "it needs about {}, the job was only seen to get {}, and the capacity is unknown",
+                bytes(needed),
+                bytes(proven)
+            ),
+            Self::Crowding(held) => format!(
+                "its cache holds {} that something outside the allocator went on to take",
+                bytes(held)
+            ),
+            Self::TooClose { headroom } => format!(
+                "only {} is left at the tightest moment, which is too close to call",
+                bytes(headroom)
+            ),
+            Self::SteadyRise(rise) => format!(
+                "memory in use is still climbing, by {} over the second half of the recording",
+                bytes(rise)
+            ),
+            Self::LittleToSpare(spare) => format!(
+                "it gets past the failed request with only {} to spare, and the recording ends there",
+                bytes(spare)
+            ),
+            Self::ClimbCutShort => "memory in use was climbing to a new high when the job died, and the recording does not show how far".into(),
+            Self::StrandsMore(stranded) => format!(
+                "it still strands up to {}, and a longer run may strand more than there is room for",
+                bytes(stranded)
+            ),
+        })
+    }
+}
+
+/// A clause.
+impl Display for FailurePoint {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match *self {
+            Self::SameRequest => f.write_str("it fails on the same request"),
+            Self::CrowdedOut => {
+                f.write_str("what is in use does not fit beside the rest of the GPU's users")
+            }
+            Self::Allocation { number, size } => {
+                write!(f, "it fails at allocation {}, of {}", count(number), bytes(size))
+            }
+        }
+    }
+}
+
+/// A sentence.
+impl Display for SideEffect {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(&match *self {
+            Self::OfChange(change) => change.cost().into(),
+            Self::SharingNeedsPidfd => "With expandable segments, sharing CUDA tensors between processes fails in containers that forbid pidfd_getfd.".into(),
+            Self::SharingFails => "With expandable segments, this PyTorch cannot share CUDA tensors between processes.".into(),
+            Self::OtherShapesMayNeedMore => "With max_split_size_mb, a big cached block serves only requests of nearly its size, so other shapes than those recorded may need more memory.".into(),
+            Self::NeedsNewerTorch => "max_non_split_rounding_mb needs PyTorch 2.6 or later.".into(),
+            Self::PadsTensors => "roundup_power2_divisions pads every tensor, which can itself run a job out of memory.".into(),
+            Self::CollectionIsIdle => "garbage_collection_threshold does nothing unless the job also sets a memory fraction.".into(),
+            Self::MoreDriverCalls { calls, recorded } => format!(
+                "It goes to the driver {} times where the job went {} times, which costs time.",
+                count(calls),
+                count(recorded)
+            ),
+        })
+    }
+}
+
+/// Whole sentences.
+impl Display for Caveat {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(&match *self {
+            Self::PoorMatch(fidelity) => format!(
+                "Under the recorded settings the replay put only {} of {} allocations at their recorded addresses, so its predictions are rough and none is called a fit.",
+                count(fidelity.matched),
+                count(fidelity.allocations)
+            ),
+            Self::ControlSurvives => "The replay gets past the OOM even under the recorded settings, so it cannot show that another setting is what helps.".into(),
+            Self::BeginsMidRun => "The recording begins mid-run. For other settings, the tensors alive then are laid out afresh, without the fragmentation that came before, so the figures are optimistic. Record from the job's start to remove this doubt.".into(),
+            Self::LostEvents => "Events were lost, so the replay may lack some tensors and keep others for too long.".into(),
+            Self::UnknownCapacity { proven } => format!(
+                "The recording does not show how much memory was available, only that the job got {}. Pass --capacity to test against a card's size.",
+                bytes(proven)
+            ),
+            Self::UnknownOutside => "The recording does not show what lay outside PyTorch's allocator, so all of --capacity goes to it. CUDA's context alone takes 0.5 GiB or more of a card.".into(),
+            Self::UnknownFraction => "The job ran out of memory while the GPU had room, which points to a memory fraction. Its value was not recorded, so the replay takes the highest that would have refused.".into(),
+            Self::CaughtOoms(caught) => format!(
+                "The job caught {} and went on. A replay may fail on those too; where it does not, the real job would take another path than the one recorded.",
+                counted(caught, "OOM")
+            ),
+            Self::DeferredFrees => "Frees that waited for another stream complete when they did in the recording. Another run's timing may differ.".into(),
+            Self::UnknownPools => "The recording does not name the private pool of every request, so some may be replayed in the wrong one.".into(),
+            Self::SettingsChange => "The job changes allocator settings as it runs, which overrides the environment. Other settings are replayed as if it did not.".into(),
+            Self::UncheckedVersion(torch) => format!(
+                "The job ran PyTorch {torch}, and the simulator is checked against {} to {}.",
+                Version::OLDEST,
+                Version::NEWEST
+            ),
+        })
+    }
+}
+
+/// Whole sentences.
+impl Display for Unavailable {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::AsyncBackend => "The job used the cudaMallocAsync backend, which leaves placement to the driver and cannot be replayed.",
+            Self::TooBig => "The recording has more tensors alive at once, or more streams and pools, than can be replayed.",
+            Self::NoTensorEvents => "The capture holds no events of PyTorch's allocator, so there is nothing to replay. Record at --level tensor.",
+            Self::NoRequests => "The recording holds a state and no requests, so there is nothing to replay.",
+        })
+    }
+}
+
+/// Whole sentences.
+impl Display for Card {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let size = bytes(self.bytes);
+        f.write_str(&match self.basis {
+            CardBasis::Given => format!("The card is taken to have {size}."),
+            CardBasis::Recorded => {
+                format!("The card is taken to have {size}, like the one that the job ran on.")
+            }
+            CardBasis::Model { name, sold_as } => {
+                format!("The card is taken to have {size}, like the {name} with {sold_as} GB.")
+            }
+            CardBasis::Smallest { name, sold_as } => format!(
+                "The card is taken to have {size}, like the {name}, which has the least of those sold as {sold_as} GB. Name the model to be exact."
+            ),
+        })
+    }
+}
+
+/// In JSON, these are their words.
+macro_rules! serialize_as_words {
+    ($($kind:ty),*) => {$(
+        impl Serialize for $kind {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+    )*};
+}
+
+serialize_as_words!(Reason, SideEffect, Caveat, Unavailable);
