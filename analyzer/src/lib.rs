@@ -19,6 +19,7 @@ mod report;
 mod share;
 pub mod simulator;
 mod sql;
+mod state;
 mod tables;
 mod timeline;
 mod units;

@@ -57,6 +57,11 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// The chunk that [`Decoder::decode`] last gave.
+    pub fn chunk(&self) -> &Chunk {
+        &self.chunk
+    }
+
     /// Checks and opens the stored `body` that follows `header`.
     pub fn decode(&mut self, header: &Header, body: &[u8]) -> Result<&Chunk, Error> {
         header.check_limits()?;

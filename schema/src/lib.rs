@@ -16,6 +16,7 @@ mod ingcap_capnp;
 mod live;
 mod note;
 mod note_codec;
+mod ranges;
 mod rewrite;
 mod scan;
 mod symbols;
@@ -28,6 +29,8 @@ pub use header::{ChunkKind, FORMAT_VERSION, Header, MAX_CHUNK_BYTES, MAX_CHUNK_E
 pub use holdings::Holdings;
 pub use live::Live;
 pub use note::*;
+#[doc(hidden)]
+pub use ranges::{Extent, Ranges};
 pub use rewrite::Editor;
 pub use scan::{ChunkRef, Damage, MAX_CHUNKS, Scan, scan};
 pub use symbols::{Frame, MAX_STACK_DEPTH, StackId, StringId, Symbols};

@@ -1,12 +1,10 @@
 //! What is live at a point in a capture, kept as the events and notes that would restate it.
 
-use crate::{Event, Flags, Holdings, Item, Lost, Note, Op};
+use crate::{Event, Extent, Flags, Holdings, Item, Lost, Note, Op, Ranges};
 use std::collections::BTreeMap;
 
 /// How many settings, caps and coverage notes are kept for one process.
 const MAX_STANDING_NOTES: usize = 64;
-
-type Ranges = BTreeMap<u64, Event>;
 
 /// The state behind checkpoints. It only pairs addresses, and applies no allocator's rules.
 #[derive(Debug, Default)]
@@ -28,8 +26,8 @@ struct ProcessState {
 
 #[derive(Debug, Default)]
 struct DeviceState {
-    segments: Ranges,
-    blocks: Ranges,
+    segments: Ranges<Event>,
+    blocks: Ranges<Event>,
     released_pools: BTreeMap<u64, Event>,
     totals: Option<Event>,
     memory_info: Option<Event>,
@@ -103,7 +101,7 @@ impl Live {
             .chain(self.lost.iter().map(|note| Item::Note(0, note)));
         let events = self.processes.values().flat_map(|process| {
             let devices = process.devices.values().flat_map(|device| {
-                (device.segments.values().chain(device.blocks.values()))
+                (device.segments.iter().chain(device.blocks.iter()))
                     .chain(device.released_pools.values())
                     .chain(&device.totals)
                     .chain(&device.memory_info)
@@ -115,7 +113,7 @@ impl Live {
 
     /// The number of live segments, blocks and holdings.
     pub fn count(&self) -> usize {
-        let on_device = |device: &DeviceState| device.segments.len() + device.blocks.len();
+        let on_device = |device: &DeviceState| device.segments.count() + device.blocks.count();
         let in_process = |p: &ProcessState| {
             p.holdings.count() + p.devices.values().map(on_device).sum::<usize>()
         };
@@ -125,19 +123,17 @@ impl Live {
 
 impl DeviceState {
     fn apply(&mut self, event: &Event, restated: bool) {
-        let (start, end) = (event.address, end_of(event));
+        let start = event.address;
         match event.op {
             Op::Alloc => {
-                let room = self.make_room(start, end);
-                self.blocks.insert(
-                    start,
-                    Event { aux: if restated { event.aux } else { room }, ..*event },
-                );
+                let room = self.make_room(event);
+                self.blocks
+                    .insert(Event { aux: if restated { event.aux } else { room }, ..*event });
                 self.adjust_totals(event.size, 0, u64::saturating_add);
             }
             Op::FreeRequested => {
                 let mut size = event.size;
-                if let Some(block) = self.blocks.get_mut(&start) {
+                if let Some(block) = self.blocks.at_mut(start) {
                     block.flags = block.flags | Flags::PENDING;
                     size = block.size;
                 }
@@ -145,7 +141,7 @@ impl DeviceState {
                 self.adjust_totals(size, 0, u64::saturating_sub);
             }
             Op::FreeCompleted => {
-                let (counted, size) = match self.blocks.remove(&start) {
+                let (counted, size) = match self.blocks.remove(start) {
                     Some(block) => (block.flags.has(Flags::PENDING), block.size),
                     None => (self.last_requested == start, event.size),
                 };
@@ -154,15 +150,15 @@ impl DeviceState {
                 }
             }
             Op::SegmentAlloc | Op::SegmentMap => {
-                self.release(start, end);
-                self.segments.insert(start, *event);
+                self.release(event);
+                self.segments.insert(*event);
                 self.adjust_totals(0, event.size, u64::saturating_add);
             }
             Op::SegmentFree | Op::SegmentUnmap => {
-                self.release(start, end);
+                self.release(event);
                 self.adjust_totals(0, event.size, u64::saturating_sub);
                 if self.released_pools.contains_key(&event.pool)
-                    && !self.segments.values().any(|segment| segment.pool == event.pool)
+                    && !self.segments.iter().any(|segment| segment.pool == event.pool)
                 {
                     self.released_pools.remove(&event.pool);
                 }
@@ -184,42 +180,24 @@ impl DeviceState {
         }
     }
 
-    /// Drops the blocks in the way, whose frees were lost, and measures the free room at `start`.
-    fn make_room(&mut self, start: u64, end: u64) -> u64 {
-        while let Some((&address, block)) = self.blocks.range(..end).next_back()
-            && end_of(block) > start
-        {
-            self.blocks.remove(&address);
-        }
-        let segment = self.segments.range(..=start).next_back();
-        let Some((_, segment)) = segment.filter(|(_, s)| s.op == Op::SegmentAlloc) else {
+    /// Drops the blocks in the way, whose frees were lost, and measures the free room there.
+    fn make_room(&mut self, alloc: &Event) -> u64 {
+        self.blocks.subtract(alloc.range(), |_| false, drop);
+        let segment = self.segments.holding(alloc.address);
+        let Some(segment) = segment.filter(|segment| segment.op == Op::SegmentAlloc) else {
             return 0;
         };
-        let next = self.blocks.range(start..).next().map_or(u64::MAX, |(&address, _)| address);
-        next.min(end_of(segment)).saturating_sub(start)
+        let next = self.blocks.from(alloc.address).map_or(u64::MAX, |block| block.address);
+        next.min(segment.range().end) - alloc.address
     }
 
-    /// Removes a range of addresses. Mapped ranges keep the parts outside it.
-    fn release(&mut self, start: u64, end: u64) {
-        self.blocks.extract_if(start..end, |_, _| true).for_each(drop);
-        while let Some((&address, &old)) = self.segments.range(..end).next_back()
-            && end_of(&old) > start
-        {
-            self.segments.remove(&address);
-            if old.op != Op::SegmentMap {
-                self.blocks.extract_if(address..end_of(&old), |_, _| true).for_each(drop);
-                continue;
-            }
-            if end_of(&old) > end {
-                self.segments.insert(end, Event { address: end, size: end_of(&old) - end, ..old });
-            }
-            if address < start {
-                self.segments.insert(address, Event { size: start - address, ..old });
-            }
-        }
+    /// Removes a segment's addresses. Mapped ranges keep the parts outside them.
+    fn release(&mut self, segment: &Event) {
+        self.blocks.subtract(segment.range(), |_| false, drop);
+        self.segments.subtract(
+            segment.range(),
+            |old| old.op == Op::SegmentMap,
+            |piece| self.blocks.subtract(piece.range(), |_| false, drop),
+        );
     }
-}
-
-fn end_of(event: &Event) -> u64 {
-    event.address.saturating_add(event.size.max(1))
 }

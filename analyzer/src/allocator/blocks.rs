@@ -7,6 +7,17 @@ use std::ops::{Index, IndexMut};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct BlockId(NonZeroU32);
 
+impl BlockId {
+    /// Counts from 0, and stays below the most blocks that there ever were at once.
+    pub fn index(self) -> u32 {
+        self.0.get() - 1
+    }
+
+    pub fn from_index(index: u32) -> Self {
+        Self(NonZeroU32::MIN.saturating_add(index))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Block<T> {
     pub address: u64,
@@ -47,7 +58,7 @@ impl<T> Blocks<T> {
             self[id] = block;
             return id;
         }
-        let id = BlockId(NonZeroU32::MIN.saturating_add(self.slots.len() as u32));
+        let id = BlockId::from_index(self.slots.len() as u32);
         self.slots.push(block);
         id
     }

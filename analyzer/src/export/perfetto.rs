@@ -2,13 +2,14 @@
 
 use crate::input::recording::{Recording, new_events};
 use crate::render::plain::escape_json;
+use crate::state::{Fact, Follower, Seen, Until};
 use crate::timeline::sites::blamed;
-use crate::timeline::{Step, follow};
 use anyhow::Result;
 use ingcap::{Event, Flags, Note, Op, Symbols};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
+use std::ops::ControlFlow;
 
 /// Counters are thinned to about this many stretches, so that the UI stays quick.
 const COUNTER_STRETCHES: u64 = 250_000;
@@ -94,27 +95,29 @@ impl Trace<'_> {
         let (mut names, mut gpus) = (BTreeMap::new(), BTreeMap::new());
         let start_ns = from_ns.max(recording.time_ns().0);
         let mut lanes = Lanes::default();
-        follow(recording, from_ns, |step, symbols| match step {
-            Step::Note(_, Note::Process(process)) => {
+        let mut observe = |seen: &Seen| match (seen.fact, seen.device()) {
+            (Fact::Note(Note::Process(process)), _) => {
                 let rank = process.rank().map(|rank| format!(" rank {rank}")).unwrap_or_default();
                 names.insert(process.pid, format!("{}{rank}", process.name));
                 Ok(())
             }
-            Step::Note(_, Note::Gpu(gpu)) => {
+            (Fact::Note(Note::Gpu(gpu)), _) => {
                 gpus.insert(gpu.uuid.clone(), gpu.index);
                 Ok(())
             }
-            Step::Note(time_ns, Note::GpuSample(sample)) if time_ns >= from_ns => {
+            (Fact::Note(Note::GpuSample(sample)), _) if seen.time_ns() >= from_ns => {
                 let name = format!("GPU {} used", gpus.get(&sample.uuid).unwrap_or(&0));
                 names.insert(u32::MAX, "GPUs".into());
-                self.counter(u32::MAX, &name, time_ns, sample.used_bytes)
+                self.counter(u32::MAX, &name, seen.time_ns(), sample.used_bytes)
             }
-            Step::Event { event, restated, counters, direct } => {
+            (Fact::Vanished(_), _) | (_, None) => Ok(()),
+            (fact, Some(device)) => {
+                let (event, counters) = (seen.recorded(), device.counters());
                 let key = (event.pid, event.device.unwrap_or(0));
                 let track = tracks.entry(key).or_default();
-                track.has_tensors |= event.op == Op::Alloc;
-                let levels = [counters.allocated, counters.reserved, direct];
-                if restated || event.time_ns < from_ns {
+                track.has_tensors |= matches!(fact, Fact::Alloc(_));
+                let levels = [counters.allocated, counters.reserved, device.direct];
+                if seen.restated || event.time_ns < from_ns {
                     track.opening = track.written.iter().all(Option::is_none).then_some(levels);
                     return Ok(());
                 }
@@ -128,10 +131,19 @@ impl Trace<'_> {
                 if track.events >= stretch || track.written[1] != Some(levels[1]) {
                     self.flush(key, track)?;
                 }
-                self.slice(event, symbols, &mut lanes)
+                match fact {
+                    // These may share their event with another fact.
+                    Fact::Alloc(_) | Fact::Free(_) | Fact::Totals(_) => Ok(()),
+                    _ => self.slice(event, &seen.state.symbols, &mut lanes),
+                }
             }
-            Step::Note(..) => Ok(()),
+        };
+        let mut follower =
+            Follower::new(recording, recording.span_before(from_ns)).with_both_steps();
+        let failure = follower.run(recording, Until::End, |seen| {
+            observe(seen).map_or_else(ControlFlow::Break, ControlFlow::Continue)
         })?;
+        failure.map_or(Ok(()), Err)?;
         for (key, mut track) in tracks {
             self.open(key, &mut track, start_ns)?;
             self.flush(key, &mut track)?;

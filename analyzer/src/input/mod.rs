@@ -1,6 +1,7 @@
 //! Opens whatever the user names, and gives recordings.
 
 mod archive;
+pub(crate) mod facts;
 mod files;
 mod pickle;
 pub(crate) mod recording;

@@ -12,6 +12,7 @@ pub(crate) struct Recording {
     /// What to call it in a report: the name of its first file.
     pub name: String,
     chunks: Vec<(ChunkRef, Bytes)>,
+    span_starts: Vec<usize>,
 }
 
 /// What a reader meets next.
@@ -39,7 +40,11 @@ impl Recording {
         for (name, bytes, chunks) in files {
             for chunk in chunks {
                 let index = *by_id.entry(chunk.header.capture_id).or_insert_with(|| {
-                    recordings.push(Recording { name: name.clone(), chunks: Vec::new() });
+                    recordings.push(Recording {
+                        name: name.clone(),
+                        chunks: Vec::new(),
+                        span_starts: Vec::new(),
+                    });
                     recordings.len() - 1
                 });
                 recordings[index].chunks.push((chunk, bytes.clone()));
@@ -48,6 +53,9 @@ impl Recording {
         for recording in &mut recordings {
             recording.chunks.sort_by_key(|(chunk, _)| chunk.header.sequence);
             recording.chunks.dedup_by_key(|(chunk, _)| chunk.header.sequence);
+            let opens_span =
+                |&i: &usize| i == 0 || recording.header(i).kind == ChunkKind::Checkpoint;
+            recording.span_starts = recording.whole().filter(opens_span).collect();
         }
         recordings
     }
@@ -88,13 +96,39 @@ impl Recording {
     /// Ranges of chunks that can be read side by side, as each begins with a checkpoint.
     /// Only the first may lack one.
     pub fn spans(&self) -> Vec<Range<usize>> {
-        let starts =
-            self.whole().filter(|&i| i == 0 || self.header(i).kind == ChunkKind::Checkpoint);
-        let bounds: Vec<usize> = starts.chain([self.chunks.len()]).collect();
-        bounds.windows(2).map(|pair| pair[0]..pair[1]).collect()
+        let ends = self.span_starts.iter().skip(1).copied().chain([self.chunks.len()]);
+        self.span_starts.iter().zip(ends).map(|(&start, end)| start..end).collect()
     }
 
-    /// Decodes a range of chunks in order, until `visit` breaks.
+    /// The index of a span's first chunk.
+    pub fn span_start(&self, span: usize) -> usize {
+        self.span_starts[span]
+    }
+
+    /// The last span that began before a time, or else the first.
+    pub fn span_before(&self, time_ns: u64) -> usize {
+        let began_before = |&start: &usize| self.header(start).first_ns < time_ns;
+        self.span_starts.iter().rposition(began_before).unwrap_or(0)
+    }
+
+    /// The index of the first chunk with this sequence number or a later one.
+    pub fn index_from(&self, sequence: u64) -> Option<usize> {
+        let index = self.chunks.partition_point(|(chunk, _)| chunk.header.sequence < sequence);
+        (index < self.chunks.len()).then_some(index)
+    }
+
+    /// A damaged chunk is a gap.
+    pub fn decode<'d>(&self, index: usize, decoder: &'d mut Decoder) -> Result<&'d Chunk, Gap> {
+        let (ChunkRef { header, body, .. }, bytes) = &self.chunks[index];
+        decoder.decode(header, &(**bytes).as_ref()[body.clone()]).map_err(|error| Gap {
+            time_ns: header.first_ns..header.last_ns,
+            events: new_events(header),
+            cause: format!("chunk {} is damaged: {error}", header.sequence),
+        })
+    }
+
+    /// Decodes a range of chunks in order, until `visit` breaks. To know what is live as well,
+    /// use a [`Follower`](crate::state::Follower).
     pub fn read<B>(
         &self,
         chunks: Range<usize>,
@@ -102,8 +136,8 @@ impl Recording {
         mut visit: impl FnMut(Piece) -> ControlFlow<B>,
     ) -> ControlFlow<B> {
         for index in chunks {
-            let (ChunkRef { header, body, .. }, bytes) = &self.chunks[index];
-            match (decoder.decode(header, &(**bytes).as_ref()[body.clone()]), header.kind) {
+            let header = self.header(index);
+            match (self.decode(index, decoder), header.kind) {
                 (Ok(chunk), ChunkKind::Events) => visit(Piece::Events { header, chunk })?,
                 (Ok(chunk), kind @ (ChunkKind::Checkpoint | ChunkKind::CheckpointPart)) => {
                     visit(Piece::Checkpoint {
@@ -113,30 +147,26 @@ impl Recording {
                     })?;
                 }
                 (Ok(_), _) => {}
-                (Err(error), _) => visit(Piece::Gap(Gap {
-                    time_ns: header.first_ns..header.last_ns,
-                    events: new_events(header),
-                    cause: format!("chunk {} is damaged: {error}", header.sequence),
-                }))?,
+                (Err(gap), _) => visit(Piece::Gap(gap))?,
             }
-            if let Some((next, _)) = self.chunks.get(index + 1)
-                && next.header.sequence != header.sequence + 1
-            {
-                let missing = next.header.sequence - header.sequence - 1;
-                visit(Piece::Gap(Gap {
-                    time_ns: header.last_ns..next.header.first_ns.max(header.last_ns),
-                    events: next
-                        .header
-                        .first_event
-                        .saturating_sub(header.first_event + new_events(header)),
-                    cause: format!(
-                        "{} missing or unreadable",
-                        crate::units::counted(missing, "chunk")
-                    ),
-                }))?;
+            let next = self.chunks.get(index + 1);
+            if let Some(gap) = next.and_then(|(next, _)| Gap::between(header, &next.header)) {
+                visit(Piece::Gap(gap))?;
             }
         }
         ControlFlow::Continue(())
+    }
+}
+
+impl Gap {
+    /// The chunks that are missing between two that were found.
+    pub fn between(before: &Header, next: &Header) -> Option<Self> {
+        let missing = next.sequence - before.sequence - 1;
+        (missing > 0).then(|| Self {
+            time_ns: before.last_ns..next.first_ns.max(before.last_ns),
+            events: next.first_event.saturating_sub(before.first_event + new_events(before)),
+            cause: format!("{} missing or unreadable", crate::units::counted(missing, "chunk")),
+        })
     }
 }
 

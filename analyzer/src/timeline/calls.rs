@@ -1,14 +1,15 @@
 //! What is remembered of one process's CUDA calls.
 
-use super::layout::Change;
+use crate::state::{Call, Seen};
 use crate::units::SECOND;
 use hdrhistogram::Histogram;
-use ingcap::{Effect, Event, Flags, Op, StackId, StringId};
+use ingcap::{Effect, Op, StackId, StringId};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
 /// The trend has at most about this many windows.
 const WINDOWS: u64 = 120;
+/// A longer call is damage, and would only make the histogram huge.
 const LONGEST_CALL_NS: u64 = 3600 * SECOND;
 
 /// Keyed by device and call.
@@ -72,30 +73,30 @@ impl Default for CallStats {
 }
 
 impl CallStats {
-    pub(super) fn call(&mut self, event: &Event, change: Change, window_ns: u64) {
-        let allocated = event.op.effect() == Effect::Allocates && event.result == 0;
-        let ns = event.duration_ns.min(LONGEST_CALL_NS);
+    pub(super) fn call(&mut self, call: &Call, seen: &Seen, window_ns: u64) {
+        let allocated = call.op.effect() == Effect::Allocates && call.succeeded;
+        let ns = call.duration_ns.min(LONGEST_CALL_NS);
         let load = Load {
             calls: 1,
             total_ns: ns,
             max_ns: ns,
-            bytes: if allocated { event.size } else { 0 },
+            bytes: if allocated { call.size } else { 0 },
         };
         let site = CallSite {
-            stack: event.stack,
-            library: event.library,
-            nested: event.flags.has(Flags::NESTED),
-            in_empty_cache: event.flags.has(Flags::IN_EMPTY_CACHE),
+            stack: seen.stack(),
+            library: call.library,
+            nested: call.nested,
+            in_empty_cache: seen.in_empty_cache(),
         };
         self.all.add(&load);
-        self.failures += u64::from(event.result != 0);
+        self.failures += u64::from(!call.succeeded);
         self.nested += u64::from(site.nested);
-        if let (Change::Freed(_, size), false) = (change, allocated) {
+        if let (Some(size), false) = (call.freed, allocated) {
             self.freed_bytes = self.freed_bytes.saturating_add(size);
         }
         // The histogram grows to fit, so this cannot fail.
         let _ = self.latency.record(ns);
-        self.windows.entry(event.time_ns / window_ns).or_default().add(&load);
+        self.windows.entry(seen.time_ns() / window_ns).or_default().add(&load);
         self.sites.entry(site).or_default().add(&load);
     }
 

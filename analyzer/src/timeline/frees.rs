@@ -1,8 +1,8 @@
 //! Follows how each site's tensors end: in batches, by the collector, or after a long life.
 
-use super::heap::Tensor;
 use super::history::{Batches, Life, Site};
-use ingcap::{Event, Flags, StackId};
+use crate::state::{Allocation, Seen};
+use ingcap::StackId;
 use rustc_hash::FxHashMap;
 
 /// Fewer frees than this from one site at once are ordinary turnover.
@@ -25,12 +25,11 @@ impl Frees {
     pub fn add(
         &mut self,
         sites: &mut Sites,
-        free: &Event,
-        tensor: Tensor,
-        size: u64,
+        free: &Seen,
+        &Allocation { tensor, size, .. }: &Allocation,
         recent_ns: u64,
     ) {
-        let (stack, in_gc) = (tensor.stack, free.flags.has(Flags::IN_GC));
+        let (stack, in_gc) = (tensor.stack, free.in_gc());
         if self.batch.is_some_and(|(site, gc, _)| (site, gc) != (stack, in_gc)) {
             self.end_batch(sites);
         }
@@ -39,7 +38,8 @@ impl Frees {
         batch.blocks += 1;
         batch.bytes += size;
         if tensor.time_ns < recent_ns {
-            self.long_lives.push((stack, Life { born_ns: tensor.time_ns, freed_ns: free.time_ns }));
+            self.long_lives
+                .push((stack, Life { born_ns: tensor.time_ns, freed_ns: free.time_ns() }));
         }
     }
 

@@ -1,8 +1,9 @@
 //! What is remembered of one process's memory on one device. Histories of consecutive spans
 //! append to one another, which is what lets spans be read side by side.
 
-use super::Counters;
-use super::series::{self, Position, Sample};
+use super::series::{self, Sample};
+use crate::input::facts::Request;
+use crate::state::{Counters, Position};
 use ingcap::{Event, Gpu, GpuSample, MemoryCap, StackId};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -75,6 +76,13 @@ pub(crate) struct Failure {
     pub retried_in_place: bool,
     /// NVML's readings on either side.
     pub(super) samples: [Option<Arc<GpuSample>>; 2],
+}
+
+impl Failure {
+    /// What was refused. For a retry, what it obtained, and `Op::Unknown` if that was nothing.
+    pub fn request(&self) -> Request {
+        Request::of(&self.event)
+    }
 }
 
 /// A count of incidents, with the earliest and the latest of them.

@@ -1,11 +1,10 @@
 //! Where a GPU's memory was: rows that add up to its total.
 
 use super::Counters;
+use super::builder::others;
 use super::history::{Failure, History, Mark};
-use super::layout::MAX_SIZE;
 use super::series::Sample;
-use super::tally::others;
-use ingcap::{GpuSample, GpuUser, Op};
+use ingcap::{GpuSample, GpuUser};
 
 /// In bytes. `None` is what the capture does not show.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -98,9 +97,7 @@ impl History {
             sample.and_then(|sample| sample.accounted).map(|all| all.saturating_sub(held(others)));
         let mut reading = self.gpu_sample.as_deref();
         if let Some(failure) = failure {
-            if failure.event.op == Op::Oom {
-                free = Some(failure.event.address).filter(|&free| free <= MAX_SIZE);
-            }
+            free = failure.request().device_free.or(free);
             reading = closest_reading(failure, free);
             others = reading.and_then(|reading| self::others(reading, self.pid));
         }

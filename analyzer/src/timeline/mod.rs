@@ -1,45 +1,36 @@
-//! What happened: rebuilds each allocator's blocks from a recording, and keeps a bounded summary.
+//! What happened: observes the live state through a recording, and keeps a bounded summary.
 //!
 //! Spans between checkpoints are read side by side and appended. The full state at a position is
 //! not kept: [`Timeline::moments`] reads it again from the nearest checkpoint.
 
+mod builder;
 mod calls;
-mod counters;
-mod follow;
 mod frees;
-mod heap;
 mod history;
 mod host;
-mod layout;
 mod ledger;
 mod moment;
 mod series;
 pub(crate) mod sites;
 mod span;
-mod tally;
 #[cfg(test)]
 mod tests;
-mod world;
 
+#[allow(unused_imports)]
 pub(crate) use {
+    crate::state::{Counters, Position, State, Tensor, is_allocator, resident},
     calls::{CallSite, CallStats, Calls, Load},
-    counters::Counters,
-    follow::{Step, follow},
-    heap::{State, Tensor},
     history::{Batches, Failure, History, Mark, Releases, Site},
     host::Waits,
     ledger::Ledger,
     moment::{BlockView, Moment, SegmentView},
-    series::Position,
-    world::{is_allocator, resident},
+    series::Sample,
 };
 
 use crate::input::recording::{Gap, Recording, new_events};
-use crate::units::count;
-use anyhow::{Result, ensure};
-use ingcap::{
-    Capture, Coverage, Decoder, Exit, Frame, Gpu, Missing, Pressure, Source, StackId, Symbols,
-};
+use crate::state::{Follower, remember, within_limits};
+use anyhow::Result;
+use ingcap::{Capture, Coverage, Exit, Frame, Gpu, Missing, Pressure, Source, StackId, Symbols};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -103,10 +94,6 @@ impl Timeline {
         let start_ns =
             filter.since_ns.map_or(first_ns, |since| end_ns.saturating_sub(since).max(first_ns));
         let spans = recording.spans();
-        let skipped = spans
-            .iter()
-            .rposition(|span| recording.header(span.start).first_ns < start_ns)
-            .unwrap_or(0);
         let in_window = || recording.headers().filter(|header| header.last_ns >= start_ns);
         let first = in_window().map(|header| header.first_event).min().unwrap_or(0);
         let last =
@@ -118,17 +105,17 @@ impl Timeline {
             call_window_ns: calls::window_ns(end_ns - start_ns),
         };
 
-        let read = |decoder: &mut Decoder, (index, chunks): (usize, std::ops::Range<usize>)| {
-            let part = span::read(recording, index, chunks.clone(), plan, decoder);
+        let read = |follower: &mut Follower, (index, chunks): (usize, std::ops::Range<usize>)| {
+            let part = span::read(recording, index, plan, follower);
             progress(chunks.map(|chunk| new_events(recording.header(chunk))).sum());
             part
         };
         let parts = spans
             .into_par_iter()
             .enumerate()
-            .skip(skipped)
+            .skip(recording.span_before(start_ns))
             .with_max_len(8)
-            .map_init(Decoder::default, read);
+            .map_init(Follower::default, read);
         let mut timeline = parts.try_reduce_with(Timeline::append).transpose()?.unwrap_or_default();
         timeline.name = recording.name.clone();
         (timeline.start_ns, timeline.end_ns, timeline.call_window_ns) =
@@ -143,7 +130,7 @@ impl Timeline {
         self.lost_events = self.lost_events.saturating_add(later.lost_events);
         self.gaps.extend(later.gaps);
         self.impossible_events += later.impossible_events;
-        later.coverage.iter().for_each(|coverage| world::remember(&mut self.coverage, coverage));
+        later.coverage.iter().for_each(|coverage| remember(&mut self.coverage, coverage));
         self.symbols.absorb(&later.symbols);
         self.gpus.extend(later.gpus);
         host::add_pressure(&mut self.pressure, &later.pressure);
@@ -269,25 +256,8 @@ impl Process {
             (self.info, self.settings) = (later.info, later.settings);
         }
         self.exit = later.exit.or(self.exit);
-        later.coverage.iter().for_each(|coverage| world::remember(&mut self.coverage, coverage));
+        later.coverage.iter().for_each(|coverage| remember(&mut self.coverage, coverage));
         later.calls.iter().for_each(|(key, stats)| self.calls.entry(*key).or_default().add(stats));
         self.waits.add(later.waits);
     }
-}
-
-/// Bounds the memory that any input can make us use.
-fn within_limits(blocks: usize, allocators: usize, processes: usize, symbols: usize) -> Result<()> {
-    for (what, found, limit) in [
-        ("blocks at once", blocks, 1 << 22),
-        ("pairs of a process and a device", allocators, 1 << 13),
-        ("processes", processes, 1 << 19),
-        ("distinct frames and strings", symbols, 1 << 22),
-    ] {
-        ensure!(
-            found <= limit,
-            "the capture holds more than {} {what}, which is the limit; try --since",
-            count(limit as u64)
-        );
-    }
-    Ok(())
 }

@@ -1,10 +1,12 @@
 //! Everything that one allocator held at a chosen position.
 
-use super::heap::{Kind, Segment, State, Tensor, releasable};
-use super::world::{World, is_allocator};
-use super::{Counters, History, Position, Timeline};
+use super::{History, Timeline};
 use crate::input::recording::{Piece, Recording};
-use ingcap::{Decoder, Event, Item, Op};
+use crate::state::{
+    Counters, Fact, Follower, Kind, LiveState, Position, Scope, Segment, State, Tensor, Until,
+    follow, is_allocator, releasable,
+};
+use ingcap::{Decoder, Event};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -94,37 +96,31 @@ impl Moment {
 }
 
 impl History {
+    /// What to [`follow`] to see this history again, from its start to its end.
+    pub fn scope(&self) -> Scope {
+        Scope {
+            from: self.start.at,
+            until: Until::Position(self.end.at),
+            only: Some((self.pid, self.device)),
+        }
+    }
+
     /// The position after the allocation that has `earlier` others before it, and its size.
     pub fn find_allocation(
         &self,
         recording: &Recording,
         mut earlier: u64,
     ) -> Option<(Position, u64)> {
-        let mut decoder = Decoder::default();
-        recording.spans().into_iter().enumerate().skip(self.start.at.span).find_map(
-            |(span, chunks)| {
-                let found = recording.read(chunks, &mut decoder, |piece| {
-                    let Piece::Events { header, chunk } = piece else {
-                        return ControlFlow::Continue(());
-                    };
-                    for (events, event) in (header.first_event + 1..).zip(&chunk.events) {
-                        if (event.op, event.pid, event.device.unwrap_or(0))
-                            == (Op::Alloc, self.pid, self.device)
-                        {
-                            if earlier == 0 {
-                                return ControlFlow::Break((
-                                    Position { events, span, time_ns: event.time_ns },
-                                    event.size,
-                                ));
-                            }
-                            earlier -= 1;
-                        }
-                    }
-                    ControlFlow::Continue(())
-                });
-                found.break_value()
-            },
-        )
+        let found = follow(recording, self.scope(), |seen| {
+            if let (Fact::Alloc(block), false) = (&seen.fact, seen.restated) {
+                if earlier == 0 {
+                    return ControlFlow::Break((seen.at, block.tensor.requested));
+                }
+                earlier -= 1;
+            }
+            ControlFlow::Continue(())
+        });
+        found.ok()?
     }
 }
 
@@ -145,73 +141,36 @@ impl Timeline {
         for (index, (_, at)) in wanted.iter().enumerate() {
             by_span.entry(at.span).or_default().push(index);
         }
-        let spans = recording.spans();
         let mut found: Vec<(usize, T)> = by_span
             .into_par_iter()
             .flat_map_iter(|(span, mut indexes)| {
-                indexes.sort_by_key(|&index| std::cmp::Reverse(wanted[index].1));
-                let mut pids: Vec<u32> = indexes.iter().map(|&index| wanted[index].0.pid).collect();
-                pids.sort_unstable();
-                pids.dedup();
-                let (mut world, mut found) = (World::default(), Vec::new());
-                let mut take_until = |world: &World, events: u64| {
-                    while let Some(index) =
-                        indexes.pop_if(|index| wanted[*index].1.events <= events)
-                    {
-                        found.push((
-                            index,
-                            digest(self.view(world, wanted[index].0, wanted[index].1)),
-                        ));
-                    }
-                    if indexes.is_empty() {
-                        ControlFlow::Break(())
-                    } else {
-                        ControlFlow::Continue(())
-                    }
-                };
-                let _ = recording.read(spans[span].clone(), &mut Decoder::default(), |piece| {
-                    let (chunk, mut events) = match piece {
-                        Piece::Checkpoint { chunk, .. } => (chunk, None),
-                        Piece::Events { header, chunk } => (chunk, Some(header.first_event)),
-                        Piece::Gap(_) => return ControlFlow::Continue(()),
-                    };
-                    world.symbols.absorb(&chunk.symbols);
-                    for item in chunk.items() {
-                        if let Some(events) = events {
-                            take_until(&world, events)?;
-                        }
-                        match item {
-                            Item::Note(time_ns, note) => world.note(time_ns, note),
-                            Item::Event(event) => {
-                                if pids.binary_search(&event.pid).is_ok() {
-                                    let index = world.locate(event);
-                                    world.event(index, event, events.is_none());
-                                }
-                                events = events.map(|events| events + 1);
-                            }
-                        }
-                    }
-                    ControlFlow::Continue(())
-                });
-                let _ = take_until(&world, u64::MAX);
-                found
+                indexes.sort_by_key(|&index| wanted[index].1);
+                let pids = indexes.iter().map(|&index| wanted[index].0.pid);
+                let mut follower = Follower::new(recording, span).only(pids);
+                let digest = &digest;
+                indexes.into_iter().map(move |index| {
+                    let (allocator, at) = wanted[index];
+                    // The timeline was read within the same limits, so this cannot fail.
+                    let _ = follower.skip(recording, Until::Position(at));
+                    (index, digest(self.view(follower.state(), allocator, at)))
+                })
             })
             .collect();
         found.sort_unstable_by_key(|(index, _)| *index);
         found.into_iter().map(|(_, digest)| digest).collect()
     }
 
-    fn view(&self, world: &World, allocator: &History, at: Position) -> Moment {
+    fn view(&self, live: &LiveState, allocator: &History, at: Position) -> Moment {
         let identity = self.processes[allocator.process].info.identity;
-        let Some(state) = world.devices.iter().rev().find(|state| {
-            let info = &world.processes[state.process].info;
+        let Some(state) = live.devices.iter().rev().find(|state| {
+            let info = &live.processes[state.process].info;
             (info.pid, state.device) == (allocator.pid, allocator.device)
                 && [identity, 0].contains(&info.identity)
         }) else {
             return Moment { at, ..Moment::default() };
         };
         let heap = &state.layout.heap;
-        let segments = heap.segments.values().filter_map(|segment| {
+        let segments = heap.segments.iter().filter_map(|segment| {
             let holes = heap.chain(segment).filter(|block| block.data.state == State::Free);
             Some(SegmentView {
                 segment: *segment,
@@ -227,23 +186,20 @@ impl Timeline {
                     .collect(),
             })
         });
-        let mut strays: Vec<BlockView> = (state.layout.strays.iter())
-            .map(|(&address, s)| BlockView {
-                address,
-                size: s.size,
-                state: s.state,
-                tensor: s.tensor,
-            })
-            .collect();
-        strays.sort_unstable_by_key(|block| block.address);
-        let direct = world.processes[state.process].holdings.iter().filter(|call| {
-            call.device.unwrap_or(0) == state.device && !is_allocator(&world.symbols, call.library)
+        let strays = state.layout.strays().map(|stray| BlockView {
+            address: stray.address,
+            size: stray.size,
+            state: state.layout.state_of(&stray),
+            tensor: stray.tensor,
+        });
+        let direct = live.processes[state.process].holdings.iter().filter(|call| {
+            call.device.unwrap_or(0) == state.device && !is_allocator(&live.symbols, call.library)
         });
         Moment {
             at,
             counters: state.counters(),
             segments: segments.collect(),
-            strays,
+            strays: strays.collect(),
             unseen_bytes: state.layout.unseen_allocated,
             direct: direct.copied().collect(),
         }
@@ -252,10 +208,7 @@ impl Timeline {
     /// The position of the last event at or before a time.
     pub fn position_at(&self, recording: &Recording, time_ns: u64) -> Position {
         let spans = recording.spans();
-        let span = spans
-            .iter()
-            .rposition(|span| recording.header(span.start).first_ns <= time_ns)
-            .unwrap_or(0);
+        let span = recording.span_before(time_ns.saturating_add(1));
         let mut events = recording.header(spans[span].start).first_event;
         let _ = recording.read(spans[span].clone(), &mut Decoder::default(), |piece| {
             if let Piece::Events { header, chunk } = piece {

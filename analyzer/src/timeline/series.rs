@@ -1,18 +1,10 @@
 //! An allocator over time, thinned to a bounded number of samples that keep the extremes.
 
-use super::Counters;
+use crate::state::{Counters, Position};
 
 /// The window is cut this many times by events and as many by time, so that both a burst and a
 /// long calm stay visible.
 const CUTS: u64 = 512;
-
-/// A place in a recording: the state after `events` events, as read from the span `span`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Position {
-    pub events: u64,
-    pub span: usize,
-    pub time_ns: u64,
-}
 
 /// One stretch of an allocator's history.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

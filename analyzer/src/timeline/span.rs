@@ -1,17 +1,16 @@
 //! Reads one span of a recording, from its checkpoint on, into a timeline of its own.
 
+use super::builder::HistoryBuilder;
 use super::calls::Calls;
 use super::host::{Waits, add_pressure};
-use super::layout::is_possible;
-use super::series::{Buckets, Position};
-use super::tally::Tally;
-use super::world::{World, is_allocator};
-use super::{Process, Timeline, within_limits};
-use crate::input::recording::{Piece, Recording};
+use super::series::Buckets;
+use super::{History, Mark, Process, Timeline};
+use crate::input::recording::Recording;
+use crate::state::{Fact, Follower, LiveState, Position, Seen, Until};
 use anyhow::Result;
-use ingcap::{Decoder, Event, Item, Note, Op};
+use ingcap::Note;
 use rustc_hash::FxHashMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 
 /// What all spans of one timeline have in common.
 #[derive(Clone, Copy)]
@@ -24,12 +23,8 @@ pub(super) struct Plan {
 
 struct Reader {
     plan: Plan,
-    at: Position,
-    world: World,
-    /// One for each of the world's devices, once the window has opened.
-    tallies: Vec<Tally>,
-    open: bool,
-    memory_info: Vec<(usize, Event)>,
+    /// One for each of the state's devices, once the window has opened.
+    builders: Vec<HistoryBuilder>,
     activity: FxHashMap<usize, (Calls, Waits)>,
     out: Timeline,
 }
@@ -37,183 +32,124 @@ struct Reader {
 pub(super) fn read(
     recording: &Recording,
     span: usize,
-    chunks: Range<usize>,
     plan: Plan,
-    decoder: &mut Decoder,
+    follower: &mut Follower,
 ) -> Result<Timeline> {
-    let first = recording.header(chunks.start);
     let mut reader = Reader {
         plan,
-        at: Position { events: first.first_event, span, time_ns: first.first_ns },
-        world: World::default(),
-        tallies: Vec::new(),
-        open: false,
-        memory_info: Vec::new(),
-        activity: FxHashMap::default(),
-        out: Timeline::default(),
+        builders: Vec::new(),
+        activity: Default::default(),
+        out: Default::default(),
     };
-    let stopped = recording.read(chunks, decoder, |piece| {
-        reader.piece(piece);
-        let World { devices, processes, symbols, .. } = &reader.world;
-        within_limits(reader.world.count(), devices.len(), processes.len(), symbols.count())
-            .map_or_else(ControlFlow::Break, ControlFlow::Continue)
-    });
-    stopped.break_value().map_or_else(|| Ok(reader.finish()), Err)
+    follower.jump(recording, span);
+    follower.run(recording, Until::Time { span, time_ns: plan.from_ns }, |seen| {
+        reader.aside(seen, false);
+        ControlFlow::<()>::Continue(())
+    })?;
+    let (at, skipped) = (follower.at(), follower.events_read());
+    reader.open_window(follower.state(), Position { time_ns: at.time_ns.max(plan.from_ns), ..at });
+    follower.run(recording, Until::EndOfSpan(span), |seen| {
+        match seen.allocator {
+            Some(index) => reader.observe(index, seen),
+            None => reader.aside(seen, true),
+        }
+        ControlFlow::<()>::Continue(())
+    })?;
+    reader.out.events = follower.events_read() - skipped;
+    Ok(reader.finish(follower.at(), follower.take_state()))
 }
 
 impl Reader {
-    fn piece(&mut self, piece: Piece) {
-        match piece {
-            Piece::Checkpoint { chunk, .. } => {
-                self.world.symbols.absorb(&chunk.symbols);
-                chunk.items().for_each(|item| self.restate(item));
+    fn open_window(&mut self, state: &LiveState, at: Position) {
+        for device in &state.devices {
+            let start = Mark { at, counters: device.counters(), direct: device.direct };
+            let builder = self.add_builder(state, start);
+            if let Some(info) = device.memory_info {
+                builder.learn_total(info.total);
             }
-            Piece::Events { header, chunk } => {
-                self.world.symbols.absorb(&chunk.symbols);
-                self.at.events = header.first_event;
-                let mut done = 0;
-                for (before, time_ns, note) in &chunk.notes {
-                    self.events(&chunk.events[done..*before]);
-                    self.note(*time_ns, note);
-                    done = *before;
-                }
-                self.events(&chunk.events[done..]);
-            }
-            Piece::Gap(gap) if gap.time_ns.end >= self.plan.from_ns => {
-                self.out.lost_events = self.out.lost_events.saturating_add(gap.events);
-                self.out.gaps.push(gap);
-            }
-            Piece::Gap(_) => self.out.lost_earlier = true,
         }
     }
 
-    fn restate(&mut self, item: Item) {
-        match item {
-            Item::Event(event) => {
-                let index = self.world.locate(event);
-                self.world.event(index, event, true);
-                if matches!(event.op, Op::CuMemGetInfo | Op::CudaMemGetInfo) && !self.open {
-                    self.memory_info.push((index, *event));
-                }
-            }
-            Item::Note(_, Note::Capture(capture)) => self.out.capture = Some(capture.clone()),
-            Item::Note(_, Note::Lost(_)) => self.out.lost_earlier = true,
-            Item::Note(time_ns, note) => self.world.note(time_ns, note),
-        }
-    }
-
-    /// Moves the clock, and says whether the window is open.
-    #[inline]
-    fn advance(&mut self, time_ns: u64) -> bool {
-        if !self.open && time_ns >= self.plan.from_ns {
-            self.open_window();
-        }
-        self.at.time_ns = time_ns;
-        self.open
-    }
-
+    /// A device that appears inside the window held nothing until then.
     #[cold]
-    fn open_window(&mut self) {
-        self.open = true;
-        self.at.time_ns = self.at.time_ns.max(self.plan.from_ns);
-        self.add_tallies();
-        for (index, event) in std::mem::take(&mut self.memory_info) {
-            self.tallies[index].learn_total(&event);
+    fn add_new_devices(&mut self, state: &LiveState, at: Position) {
+        while self.builders.len() < state.devices.len() {
+            self.add_builder(state, Mark { at, ..Mark::default() });
         }
     }
 
-    #[cold]
-    fn add_tallies(&mut self) {
-        let bucket = self.plan.buckets.at(self.at);
-        for index in self.tallies.len()..self.world.devices.len() {
-            let state = &self.world.devices[index];
-            let mut tally =
-                Tally::new(self.world.processes[state.process].info.pid, state, self.at, bucket);
-            if let Some((_, sample)) = self.world.samples.get(self.world.uuid(index)) {
-                tally.gpu_sample(sample, self.at, bucket, true);
-            }
-            self.tallies.push(tally);
+    fn add_builder(&mut self, state: &LiveState, start: Mark) -> &mut HistoryBuilder {
+        let (index, bucket) = (self.builders.len(), self.plan.buckets.at(start.at));
+        let device = &state.devices[index];
+        let pid = state.processes[device.process].info.pid;
+        let mut builder = HistoryBuilder::new(pid, device, start, bucket);
+        if let Some(sample) = state.samples.get(state.uuid(index)) {
+            builder.gpu_sample(sample, start.at, bucket, true);
         }
-    }
-
-    fn events(&mut self, mut events: &[Event]) {
-        while let [event, rest @ ..] = events {
-            events = rest;
-            // Most frees complete at once, and the completion alone says all that the pair does.
-            let redundant = event.op == Op::FreeRequested
-                && self.open
-                && rest.first().is_some_and(|next| {
-                    (next.op, next.address, next.pid, next.flags)
-                        == (Op::FreeCompleted, event.address, event.pid, event.flags)
-                });
-            if redundant {
-                self.at.events += 1;
-                self.out.events += 1;
-            } else {
-                self.event(event);
-            }
-        }
+        self.builders.push(builder);
+        &mut self.builders[index]
     }
 
     #[inline(always)]
-    fn event(&mut self, event: &Event) {
-        let open = self.advance(event.time_ns);
-        let index = self.world.locate(event);
-        if open && index >= self.tallies.len() {
-            self.add_tallies();
+    fn observe(&mut self, index: usize, seen: &Seen) {
+        if index >= self.builders.len() {
+            let events = seen.at.events.saturating_sub(1);
+            self.add_new_devices(seen.state, Position { events, ..seen.at });
         }
-        let change = self.world.event(index, event, false);
-        self.at.events += 1;
-        if !open {
-            if matches!(event.op, Op::CuMemGetInfo | Op::CudaMemGetInfo) && event.result == 0 {
-                self.memory_info.retain(|(device, _)| *device != index);
-                self.memory_info.push((index, *event));
+        let device = &seen.state.devices[index];
+        match &seen.fact {
+            Fact::Call(call) => {
+                let (calls, _) = self.activity.entry(device.process).or_default();
+                let stats = calls.entry((device.device, call.op)).or_default();
+                stats.call(call, seen, self.plan.call_window_ns);
             }
-            return;
+            Fact::EmptyCache { .. } => {
+                let of_process = self
+                    .builders
+                    .iter_mut()
+                    .filter(|other| other.history.process == device.process);
+                of_process.for_each(|builder| builder.empty_cache(seen));
+            }
+            Fact::Impossible => self.out.impossible_events += 1,
+            _ => {}
         }
-        self.out.events += 1;
-        self.out.impossible_events += u64::from(!is_possible(event));
-        let state = &self.world.devices[index];
-        let mut own = true;
-        if event.op.is_call() {
-            own = is_allocator(&self.world.symbols, event.library);
-            let (calls, _) = self.activity.entry(state.process).or_default();
-            calls.entry((state.device, event.op)).or_default().call(
-                event,
-                change,
-                self.plan.call_window_ns,
-            );
-        } else if event.op == Op::EmptyCache {
-            let of_process =
-                self.tallies.iter_mut().filter(|tally| tally.history.process == state.process);
-            of_process.for_each(|tally| tally.empty_cache(event));
-        }
-        let bucket = self.plan.buckets.at(self.at);
-        self.tallies[index].event(event, change, own, state, self.at, bucket);
+        let bucket = self.plan.buckets.at(seen.at);
+        self.builders[index].observe(seen, device, bucket);
     }
 
-    fn note(&mut self, time_ns: u64, note: &Note) {
-        let open = self.advance(time_ns);
-        self.world.note(time_ns, note);
+    /// Takes a gap or a note.
+    fn aside(&mut self, seen: &Seen, in_window: bool) {
+        let out = &mut self.out;
+        match seen.fact {
+            Fact::Gap(gap) if gap.time_ns.end >= self.plan.from_ns => {
+                out.lost_events = out.lost_events.saturating_add(gap.events);
+                out.gaps.push(gap.clone());
+            }
+            Fact::Gap(_) => out.lost_earlier = true,
+            Fact::Note(Note::Capture(capture)) => out.capture = Some(capture.clone()),
+            Fact::Note(Note::Lost(_)) if !in_window => out.lost_earlier = true,
+            Fact::Note(note) if in_window => self.note(note, seen),
+            _ => {}
+        }
+    }
+
+    fn note(&mut self, note: &Note, &Seen { state, at, .. }: &Seen) {
         match note {
-            Note::Capture(capture) => self.out.capture = Some(capture.clone()),
-            Note::Lost(_) if !open => self.out.lost_earlier = true,
-            _ if !open => {}
             Note::Lost(lost) => {
                 self.out.lost_events = self.out.lost_events.saturating_add(lost.events)
             }
             Note::Pressure(pressure) => add_pressure(&mut self.out.pressure, pressure),
             Note::CpuWait(wait) => {
-                let process = self.world.process(wait.pid, time_ns);
-                self.activity.entry(process).or_default().1.note(time_ns, wait);
+                if let Some(process) = state.holder_of(wait.pid) {
+                    self.activity.entry(process).or_default().1.note(at.time_ns, wait);
+                }
             }
             Note::GpuSample(sample) => {
-                let (bucket, (_, sample)) =
-                    (self.plan.buckets.at(self.at), &self.world.samples[&sample.uuid]);
-                for (index, tally) in self.tallies.iter_mut().enumerate() {
-                    let running = self.world.processes[tally.history.process].exit.is_none();
-                    if running && self.world.uuid(index) == sample.uuid {
-                        tally.gpu_sample(sample, self.at, bucket, false);
+                let (bucket, sample) = (self.plan.buckets.at(at), &state.samples[&sample.uuid]);
+                for (index, builder) in self.builders.iter_mut().enumerate() {
+                    let running = state.processes[builder.history.process].exit.is_none();
+                    if running && state.uuid(index) == sample.uuid {
+                        builder.gpu_sample(sample, at, bucket, false);
                     }
                 }
             }
@@ -221,28 +157,25 @@ impl Reader {
         }
     }
 
-    fn finish(mut self) -> Timeline {
-        if !self.open {
-            self.open_window();
+    fn finish(mut self, at: Position, state: LiveState) -> Timeline {
+        self.add_new_devices(&state, at);
+        let Self { mut out, mut activity, .. } = self;
+        for (index, builder) in self.builders.into_iter().enumerate() {
+            let (gpu, cap) = (state.gpus.get(state.uuid(index)).cloned(), state.devices[index].cap);
+            out.allocators.push(History { gpu, cap, ..builder.finish() });
         }
-        self.add_tallies();
-        let Self { world, mut out, mut activity, .. } = self;
-        for (index, tally) in self.tallies.into_iter().enumerate() {
-            let (gpu, cap) = (world.gpus.get(world.uuid(index)).cloned(), world.devices[index].cap);
-            out.allocators.push(super::History { gpu, cap, ..tally.finish() });
-        }
-        for (index, state) in world.processes.into_iter().enumerate() {
+        for (index, process) in state.processes.into_iter().enumerate() {
             let (calls, waits) = activity.remove(&index).unwrap_or_default();
             out.processes.push(Process {
-                info: state.info,
-                first_ns: state.first_ns,
-                exit: state.exit,
-                settings: state.settings_texts,
-                coverage: state.coverage,
+                info: process.info,
+                first_ns: process.first_ns,
+                exit: process.exit,
+                settings: process.settings_texts,
+                coverage: process.coverage,
                 calls,
                 waits,
             });
         }
-        Timeline { symbols: world.symbols, gpus: world.gpus, coverage: world.coverage, ..out }
+        Timeline { symbols: state.symbols, gpus: state.gpus, coverage: state.coverage, ..out }
     }
 }

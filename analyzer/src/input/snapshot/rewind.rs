@@ -1,9 +1,8 @@
 //! Runs a device's trace backwards from its final state, to find the state at the start.
 
 use super::{Device, Entry};
-use ingcap::{Event, Flags, Op, StackId};
+use ingcap::{Event, Extent, Flags, Op, Ranges, StackId};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
 
 /// What was there before the first event, as checkpoint events in order of address.
 #[derive(Debug, Default)]
@@ -19,7 +18,7 @@ pub(super) struct Start {
 /// Also completes the trace: gives its events their pools, and ends frees that it leaves open.
 pub(super) fn to_start(device: &mut Device) -> Start {
     let mut segments = Segments::default();
-    device.segments.iter().for_each(|&segment| segments.insert(segment));
+    device.segments.iter().for_each(|&segment| add(&mut segments, segment));
     let mut blocks: FxHashMap<u64, Event> = device.blocks.iter().map(|b| (b.address, *b)).collect();
     let has_state = !device.segments.is_empty();
     let infer_pools = !device.traced_pools && device.segments.iter().any(|s| s.pool != 0);
@@ -46,9 +45,9 @@ pub(super) fn to_start(device: &mut Device) -> Start {
                     }
                 }
             },
-            Op::SegmentAlloc | Op::SegmentMap => segments.remove(entry.address, entry.size),
-            Op::SegmentFree => segments.insert(before(entry, Op::SegmentAlloc)),
-            Op::SegmentUnmap => segments.insert(before(entry, Op::SegmentMap)),
+            Op::SegmentAlloc | Op::SegmentMap => remove(&mut segments, &entry.event()),
+            Op::SegmentFree => add(&mut segments, before(entry, Op::SegmentAlloc)),
+            Op::SegmentUnmap => add(&mut segments, before(entry, Op::SegmentMap)),
             _ => {}
         }
     }
@@ -63,7 +62,7 @@ pub(super) fn to_start(device: &mut Device) -> Start {
     blocks.sort_unstable_by_key(|block| block.address);
     measure_room(&mut blocks, &segments);
     Start {
-        segments: segments.0.values().copied().collect(),
+        segments: segments.iter().copied().collect(),
         unaccounted: if has_state { unaccounted } else { 0 },
         segments_unknown: !has_state && !covers_all(segments, &blocks, &device.trace),
         blocks,
@@ -84,7 +83,7 @@ fn measure_room(blocks: &mut [Event], segments: &Segments) {
             && let Some(segment) = segments.holding(block.address)
             && segment.op == Op::SegmentAlloc
         {
-            block.aux = next.min(end(segment)) - block.address;
+            block.aux = next.min(segment.range().end) - block.address;
         }
         next = block.address;
     }
@@ -95,46 +94,22 @@ fn covers_all(mut segments: Segments, blocks: &[Event], trace: &[Entry]) -> bool
     blocks.iter().all(|block| segments.holding(block.address).is_some())
         && trace.iter().all(|entry| {
             if matches!(entry.op, Op::SegmentAlloc | Op::SegmentMap) {
-                segments.insert(entry.event());
+                add(&mut segments, entry.event());
             }
             entry.op != Op::Alloc || segments.holding(entry.address).is_some()
         })
 }
 
-/// Ranges that do not overlap, by address.
-#[derive(Default)]
-struct Segments(BTreeMap<u64, Event>);
+type Segments = Ranges<Event>;
 
-impl Segments {
-    fn holding(&self, address: u64) -> Option<&Event> {
-        let (_, segment) = self.0.range(..=address).next_back()?;
-        (address < end(segment)).then_some(segment)
-    }
-
-    fn insert(&mut self, segment: Event) {
-        if segment.size > 0 {
-            self.remove(segment.address, segment.size);
-            self.0.insert(segment.address, segment);
-        }
-    }
-
-    /// The parts of a range outside the removed one stay: expandable segments are mapped in pieces.
-    fn remove(&mut self, start: u64, size: u64) {
-        let stop = start + size;
-        while let Some((&address, &old)) = self.0.range(..stop).next_back()
-            && end(&old) > start
-        {
-            self.0.remove(&address);
-            if end(&old) > stop {
-                self.0.insert(stop, Event { address: stop, size: end(&old) - stop, ..old });
-            }
-            if address < start {
-                self.0.insert(address, Event { size: start - address, ..old });
-            }
-        }
+fn add(segments: &mut Segments, segment: Event) {
+    if segment.size > 0 {
+        remove(segments, &segment);
+        segments.insert(segment);
     }
 }
 
-fn end(event: &Event) -> u64 {
-    event.address + event.size
+/// The parts of a range outside the removed one stay: expandable segments are mapped in pieces.
+fn remove(segments: &mut Segments, gone: &Event) {
+    segments.subtract(gone.address..gone.address + gone.size, |_| true, drop);
 }

@@ -1,17 +1,17 @@
-//! Turns one device's events within one span into its history.
+//! Turns one device's facts within one span into its history.
 
 use super::frees::Frees;
 use super::history::{Failure, History, Mark, Releases};
-use super::layout::{Change, MAX_SIZE};
-use super::series::{Position, Sample};
-use super::world::DeviceState;
-use ingcap::{Effect, Event, Flags, GpuSample, Op, StackId};
+use super::series::Sample;
+use crate::input::facts::MAX_SIZE;
+use crate::state::{Call, DeviceState, Fact, Position, Seen};
+use ingcap::{Effect, Event, GpuSample, Op, StackId};
 use std::sync::Arc;
 
 /// A reading of NVML this close to a call that moves memory may or may not include it.
 const RACE_NS: u64 = 2_000_000;
 
-pub(super) struct Tally {
+pub(super) struct HistoryBuilder {
     pub history: History,
     release: Option<Release>,
     frees: Frees,
@@ -33,14 +33,14 @@ struct Release {
     forced: bool,
 }
 
-impl Tally {
-    pub fn new(pid: u32, state: &DeviceState, at: Position, bucket: u64) -> Self {
-        let mark = Mark { at, counters: state.counters(), direct: state.direct };
+impl HistoryBuilder {
+    pub fn new(pid: u32, state: &DeviceState, mark: Mark, bucket: u64) -> Self {
+        let at = mark.at;
         let history = History {
             pid,
             process: state.process,
             device: state.device,
-            has_tensors: state.layout.counters().reserved > 0,
+            has_tensors: mark.counters.reserved > 0 && state.layout.counters().reserved > 0,
             start: mark,
             end: mark,
             peak_allocated: mark,
@@ -61,128 +61,121 @@ impl Tally {
         }
     }
 
-    /// Takes an event that `state` already reflects. `own` is whether PyTorch's allocator made it.
+    /// Takes a fact of the device `state`.
     #[inline]
-    pub fn event(
-        &mut self,
-        event: &Event,
-        change: Change,
-        own: bool,
-        state: &DeviceState,
-        at: Position,
-        bucket: u64,
-    ) {
-        let mark = Mark { at, counters: state.counters(), direct: state.direct };
+    pub fn observe(&mut self, seen: &Seen, state: &DeviceState, bucket: u64) {
+        let mark = Mark { at: seen.at, counters: state.counters(), direct: state.direct };
         let sample = self.sample(bucket, &mark);
-        sample.observe(at.time_ns, &mark.counters, mark.direct);
+        sample.observe(seen.at.time_ns, &mark.counters, mark.direct);
         let sample_began_ns = sample.start.time_ns;
-        match event.op {
-            Op::Alloc => {
-                self.settle(Some(event));
-                let history = &mut self.history;
-                self.frees.confirm_lives(&mut history.sites);
-                let site = history.sites.entry(event.stack).or_default();
-                if site.calls == 0 {
-                    site.first_ns = event.time_ns;
-                }
-                (site.calls, site.last_ns) = (site.calls + 1, event.time_ns);
-                site.bytes = site.bytes.saturating_add(event.size);
-                if let Some(oom) = history.ooms.kept.last_mut()
-                    && oom.progress[0] == history.allocations
-                {
-                    // A handler that drops the batch and starts again may also begin at that line.
-                    oom.retried_in_place = oom.event.stack == event.stack
-                        && history.end.counters.allocated >= oom.mark.counters.allocated;
-                }
-                (history.has_tensors, history.last_allocation) = (true, Some(mark));
-                history.allocations += 1;
-                history.raise_peaks(&mark);
-                self.sample(bucket, &mark).allocations += 1;
+        match &seen.fact {
+            Fact::Alloc(block) => {
+                sample.allocations += 1;
+                self.allocated(seen, block.tensor.requested, &mark);
             }
-            Op::FreeRequested | Op::FreeCompleted => {
-                if let Change::Freed(tensor, size) = change {
-                    self.frees.add(&mut self.history.sites, event, tensor, size, sample_began_ns);
-                }
-                // Every free is pending for an instant. It only counts if the next event finds it so.
-                let before = &self.history.end;
-                if event.op == Op::FreeRequested
-                    && before.counters.pending > self.history.peak_pending.counters.pending
-                {
-                    self.history.peak_pending = *before;
-                }
+            Fact::Free(block) => {
+                self.frees.add(&mut self.history.sites, seen, block, sample_began_ns)
             }
-            _ => self.rare_event(event, own, &mark, bucket),
+            Fact::FreeDeferred(block) => {
+                self.frees.add(&mut self.history.sites, seen, block, sample_began_ns);
+                self.raise_pending();
+            }
+            Fact::UnknownFree { completed: false, .. } => self.raise_pending(),
+            Fact::FreeCompleted(_) | Fact::UnknownFree { .. } => {}
+            // The counters are already those of the fact that follows.
+            Fact::Vanished(_) => return,
+            _ => self.rare_fact(seen, &mark, bucket),
         }
         self.history.end = mark;
     }
 
+    #[inline]
+    fn allocated(&mut self, seen: &Seen, requested: u64, mark: &Mark) {
+        self.settle(Some(seen));
+        let history = &mut self.history;
+        self.frees.confirm_lives(&mut history.sites);
+        let site = history.sites.entry(seen.stack()).or_default();
+        if site.calls == 0 {
+            site.first_ns = seen.time_ns();
+        }
+        (site.calls, site.last_ns) = (site.calls + 1, seen.time_ns());
+        site.bytes = site.bytes.saturating_add(requested);
+        if let Some(oom) = history.ooms.kept.last_mut()
+            && oom.progress[0] == history.allocations
+        {
+            // A handler that drops the batch and starts again may also begin at that line.
+            oom.retried_in_place = oom.request().stack == seen.stack()
+                && history.end.counters.allocated >= oom.mark.counters.allocated;
+        }
+        (history.has_tensors, history.last_allocation) = (true, Some(*mark));
+        history.allocations += 1;
+        history.raise_peaks(mark);
+    }
+
+    /// Every free is pending for an instant. It only counts if the next free finds it so.
+    fn raise_pending(&mut self) {
+        let before = &self.history.end;
+        if before.counters.pending > self.history.peak_pending.counters.pending {
+            self.history.peak_pending = *before;
+        }
+    }
+
     #[cold]
-    fn rare_event(&mut self, event: &Event, own: bool, mark: &Mark, bucket: u64) {
+    fn rare_fact(&mut self, seen: &Seen, mark: &Mark, bucket: u64) {
         self.history.raise_peaks(mark);
-        match event.op {
-            Op::SegmentAlloc | Op::SegmentMap => {
-                self.settle(Some(event));
-                self.moved(event);
+        match &seen.fact {
+            Fact::SegmentObtained { segment, .. } => {
+                self.settle(Some(seen));
+                self.moved(seen, 0);
                 self.history.has_tensors = true;
                 self.history.obtained_bytes =
-                    self.history.obtained_bytes.saturating_add(event.size);
+                    self.history.obtained_bytes.saturating_add(segment.size);
             }
-            Op::SegmentFree | Op::SegmentUnmap => {
-                self.moved(event);
-                let emptying = self.emptying.filter(|(tid, _)| *tid == event.tid);
-                let stack = emptying.map_or(event.stack, |(_, stack)| stack);
-                let release = self.begin_release(stack);
-                release.bytes = release.bytes.saturating_add(event.size);
-                release.by_empty_cache |=
-                    emptying.is_some() || event.flags.has(Flags::IN_EMPTY_CACHE);
+            Fact::SegmentReleased { size, .. } => {
+                self.moved(seen, 0);
+                let emptying = self.emptying.filter(|(tid, _)| *tid == seen.tid());
+                let release = self.begin_release(emptying.map_or(seen.stack(), |(_, stack)| stack));
+                release.bytes = release.bytes.saturating_add(*size);
+                release.by_empty_cache |= emptying.is_some() || seen.in_empty_cache();
             }
-            Op::EmptyCache => self.empty_cache(event),
-            Op::Oom => {
-                self.begin_release(event.stack).forced = true;
-                self.settle(Some(event));
-                self.read_free(event.address, mark, bucket);
-                let failure = self.failure(event, mark);
+            Fact::EmptyCache { .. } => self.empty_cache(seen),
+            Fact::Oom(request) => {
+                self.begin_release(request.stack).forced = true;
+                self.settle(Some(seen));
+                if let Some(free) = request.device_free {
+                    self.read_free(free, mark, bucket);
+                }
+                let failure = self.failure(seen.recorded(), mark);
                 self.history.has_tensors = true;
                 self.history.ooms.push(failure);
             }
-            Op::Totals => self.totals(mark, bucket),
-            Op::CuMemGetInfo | Op::CudaMemGetInfo if event.result == 0 => {
-                self.learn_total(event);
-                self.read_free(event.address, mark, bucket);
+            Fact::Totals(_) => self.history.has_tensors = true,
+            Fact::Call(Call { memory_info: Some(info), .. }) => {
+                self.learn_total(info.total);
+                self.read_free(info.free, mark, bucket);
             }
-            op if op.effect() != Effect::Neither && !event.flags.has(Flags::NESTED) => {
-                self.call(event, own, mark, bucket)
+            Fact::Call(call) if call.op.effect() != Effect::Neither && !call.nested => {
+                self.call(call, seen, mark, bucket)
             }
             _ => {}
         }
     }
 
-    /// PyTorch states its totals just after an OOM, which may be the first that is known of them.
-    fn totals(&mut self, mark: &Mark, bucket: u64) {
-        let history = &mut self.history;
-        history.has_tensors = true;
-        if let Some(oom) = history.ooms.kept.last_mut().filter(|oom| oom.mark.at == history.end.at)
-        {
-            oom.mark.counters = mark.counters;
-            let free = oom.event.address;
-            self.read_free(free, mark, bucket);
-        }
-    }
-
-    fn call(&mut self, event: &Event, own: bool, mark: &Mark, bucket: u64) {
-        self.moved(event);
-        match (event.op.effect(), own) {
-            (Effect::Allocates, true) if event.is_refusal() => {
-                let failure = self.failure(event, mark);
+    fn call(&mut self, call: &Call, seen: &Seen, mark: &Mark, bucket: u64) {
+        self.moved(seen, call.duration_ns);
+        let own = call.by_allocator;
+        match (call.op.effect(), own) {
+            (Effect::Allocates, true) if call.refused => {
+                let failure = self.failure(seen.recorded(), mark);
                 self.history.own_refusals.push(failure);
                 self.emptying = None;
-                self.begin_release(event.stack).forced = true;
+                self.begin_release(seen.stack()).forced = true;
             }
-            (Effect::Allocates, false) if event.is_refusal() => {
-                let failure = self.failure(event, mark);
+            (Effect::Allocates, false) if call.refused => {
+                let failure = self.failure(seen.recorded(), mark);
                 self.history.refusals.push(failure);
             }
-            (Effect::Allocates, _) if event.result == 0 => {
+            (Effect::Allocates, _) if call.succeeded => {
                 *(if own {
                     &mut self.history.own_calls
                 } else {
@@ -194,17 +187,16 @@ impl Tally {
                     self.sample(bucket, mark).allocations += 1;
                 }
                 if own && !self.history.has_tensors {
-                    self.settle(Some(event));
+                    self.settle(Some(seen));
                 }
             }
             // With no segment events, the calls themselves show what was given back. A
             // stream-ordered free only returns a tensor to the driver's pool.
-            (Effect::Frees, true) if !self.history.has_tensors && event.op != Op::CudaFreeAsync => {
+            (Effect::Frees, true) if !self.history.has_tensors && call.op != Op::CudaFreeAsync => {
                 let bytes =
                     self.history.end.counters.reserved.saturating_sub(mark.counters.reserved);
-                let by_empty_cache =
-                    self.emptying.is_some() || event.flags.has(Flags::IN_EMPTY_CACHE);
-                let release = self.begin_release(event.stack);
+                let by_empty_cache = self.emptying.is_some() || seen.in_empty_cache();
+                let release = self.begin_release(seen.stack());
                 release.bytes = release.bytes.saturating_add(bytes);
                 release.by_empty_cache |= by_empty_cache;
             }
@@ -212,13 +204,13 @@ impl Tally {
         }
     }
 
-    pub fn empty_cache(&mut self, event: &Event) {
+    pub fn empty_cache(&mut self, seen: &Seen) {
         self.settle(None);
-        self.emptying = Some((event.tid, event.stack));
+        self.emptying = Some((seen.tid(), seen.stack()));
     }
 
-    pub fn learn_total(&mut self, memory_info: &Event) {
-        self.history.total = Some(memory_info.size).filter(|size| (1..=MAX_SIZE).contains(size));
+    pub fn learn_total(&mut self, total: u64) {
+        self.history.total = Some(total).filter(|total| (1..=MAX_SIZE).contains(total));
     }
 
     /// Takes a reading of NVML. A `restated` one is from before the span.
@@ -269,10 +261,10 @@ impl Tally {
         }
     }
 
-    fn moved(&mut self, event: &Event) {
-        self.moved_ns = event.time_ns;
+    fn moved(&mut self, seen: &Seen, duration_ns: u64) {
+        self.moved_ns = seen.time_ns();
         if let Some((read_ns, index)) = self.unconfirmed.take()
-            && event.time_ns.saturating_sub(event.duration_ns) < read_ns + RACE_NS
+            && self.moved_ns.saturating_sub(duration_ns) < read_ns + RACE_NS
         {
             self.history.series[index].accounted = None;
         }
@@ -303,16 +295,19 @@ impl Tally {
 
     /// Closes the runs of frees and releases that `request` ends.
     #[inline]
-    fn settle(&mut self, request: Option<&Event>) {
+    fn settle(&mut self, request: Option<&Seen>) {
         self.emptying = None;
         self.frees.settle(&mut self.history.sites);
         let Some(release) = self.release.take() else { return };
         // The allocator releases from inside the request, so both have the same stack. That says
         // nothing in a capture without stacks.
         let has_stacks = release.stack != StackId::NONE || self.history.sites.len() > 1;
-        let for_request = request.is_some_and(|r| r.stack == release.stack && has_stacks);
+        let for_request = request.is_some_and(|r| r.stack() == release.stack && has_stacks);
         if release.forced || (for_request && !release.by_empty_cache) {
-            let retry = self.failure(&request.copied().unwrap_or_default(), &release.before);
+            let retry = self.failure(
+                &request.map(|seen| *seen.recorded()).unwrap_or_default(),
+                &release.before,
+            );
             self.history.retries.push(Failure { survived: true, ..retry });
         } else {
             let Release { before, bytes, by_empty_cache, .. } = release;

@@ -2,9 +2,10 @@
 
 use super::Counters;
 use crate::allocator::blocks::{Block, BlockId, Blocks};
-use ingcap::StackId;
+use ingcap::{Extent, Ranges, StackId};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum State {
@@ -22,7 +23,7 @@ pub(crate) struct Tensor {
 }
 
 /// The traits of a segment that decide whether its idle memory can be given back.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Kind {
     pub small: bool,
     /// In a private pool whose owner still holds it.
@@ -40,10 +41,19 @@ impl Kind {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Slot {
+pub(crate) struct Content {
     pub state: State,
     pub kind: Kind,
     pub tensor: Tensor,
+    /// Those of the tensor's request.
+    pub stream: u64,
+    pub pool: u64,
+}
+
+impl Content {
+    pub(super) fn free(kind: Kind) -> Self {
+        Self { state: State::Free, kind, tensor: Tensor::default(), stream: 0, pool: 0 }
+    }
 }
 
 /// One `cudaMalloc`, or one unbroken mapped range of an expandable segment.
@@ -63,10 +73,20 @@ impl Segment {
     }
 }
 
+impl Extent for Segment {
+    fn range(&self) -> Range<u64> {
+        self.address..self.end()
+    }
+
+    fn part(&self, range: Range<u64>) -> Self {
+        Self { address: range.start, size: range.end - range.start, ..*self }
+    }
+}
+
 #[derive(Debug, Default)]
-pub(super) struct Heap {
-    pub blocks: Blocks<Slot>,
-    pub segments: BTreeMap<u64, Segment>,
+pub(crate) struct Heap {
+    pub blocks: Blocks<Content>,
+    pub segments: Ranges<Segment>,
     /// `allocated`, `requested` and `pending` are left to the caller.
     pub counters: Counters,
     by_address: FxHashMap<u64, BlockId>,
@@ -81,15 +101,15 @@ impl Heap {
         self.by_address.len()
     }
 
-    pub fn at(&self, address: u64) -> Option<BlockId> {
+    pub(super) fn at(&self, address: u64) -> Option<BlockId> {
         self.by_address.get(&address).copied()
     }
 
-    pub fn containing(&mut self, address: u64) -> Option<BlockId> {
+    pub(super) fn containing(&mut self, address: u64) -> Option<BlockId> {
         if let Some(id) = self.at(address) {
             return Some(id);
         }
-        let segment = self.segment_at(address)?.address;
+        let segment = self.segments.holding(address)?.address;
         let covers =
             |&id: &BlockId| (self.blocks[id].address..self.blocks[id].end()).contains(&address);
         if let Some(id) = self.at(self.newest).filter(covers).or(self.at(segment).filter(covers)) {
@@ -101,26 +121,21 @@ impl Heap {
         ordered.range(..=address).next_back().map(|(_, id)| *id)
     }
 
-    pub fn segment_at(&self, address: u64) -> Option<&Segment> {
-        self.segments.range(..=address).next_back().map(|(_, s)| s).filter(|s| address < s.end())
+    pub fn ids(&self, segment: &Segment) -> impl Iterator<Item = BlockId> {
+        self.at(segment.address).into_iter().flat_map(|head| self.blocks.chain(head))
     }
 
-    pub fn chain(&self, segment: &Segment) -> impl Iterator<Item = &Block<Slot>> {
-        self.at(segment.address)
-            .into_iter()
-            .flat_map(|head| self.blocks.chain(head))
-            .map(|id| &self.blocks[id])
+    pub fn chain(&self, segment: &Segment) -> impl Iterator<Item = &Block<Content>> {
+        self.ids(segment).map(|id| &self.blocks[id])
     }
 
-    /// Fills `size` bytes at `address`, which lie inside the free block `id`.
-    pub fn occupy(
-        &mut self,
-        mut id: BlockId,
-        address: u64,
-        size: u64,
-        state: State,
-        tensor: Tensor,
-    ) {
+    pub fn is_expandable(&self, segment: &Segment) -> bool {
+        self.chain(segment).next().is_some_and(|head| head.data.kind.is_expandable())
+    }
+
+    /// Takes `size` bytes at `address` out of the free block `id`, and gives their block.
+    #[inline]
+    pub(super) fn occupy(&mut self, mut id: BlockId, address: u64, size: u64) -> BlockId {
         self.uncount(id);
         if self.blocks[id].address < address {
             let front = id;
@@ -131,12 +146,12 @@ impl Heap {
             let rest = self.split(id, address + size);
             self.count_idle(rest);
         }
-        let slot = &mut self.blocks[id].data;
-        (slot.state, slot.tensor) = (state, tensor);
+        self.blocks[id].data.state = State::Live;
+        id
     }
 
     /// Frees a block that is in use, and gives the free block that it ends up in.
-    pub fn vacate(&mut self, id: BlockId) -> BlockId {
+    pub(super) fn vacate(&mut self, id: BlockId) -> BlockId {
         self.blocks[id].data.state = State::Free;
         let Block { prev, next, .. } = self.blocks[id];
         for neighbour in [prev, next].into_iter().flatten() {
@@ -146,10 +161,10 @@ impl Heap {
     }
 
     /// Adds a segment at addresses that are unused. Mapped pages join the ranges that they touch.
-    pub fn add(&mut self, mut segment: Segment, mut kind: Kind) {
+    pub(super) fn add(&mut self, mut segment: Segment, mut kind: Kind) {
         let (start, end) = (segment.address, segment.end());
         let mut touching = |address: u64| {
-            let other = *self.segment_at(address)?;
+            let other = *self.segments.holding(address)?;
             let id = self.containing(address)?;
             let same = (other.stream, other.pool) == (segment.stream, segment.pool);
             (same && self.blocks[id].data.kind.is_expandable()).then_some((other, id))
@@ -161,8 +176,7 @@ impl Heap {
         if let Some((_, id)) = before.or(after) {
             kind = self.blocks[id].data.kind;
         }
-        let slot = Slot { state: State::Free, kind, tensor: Tensor::default() };
-        let id = self.blocks.insert(start, segment.size, slot);
+        let id = self.blocks.insert(start, segment.size, Content::free(kind));
         self.index(id);
         self.counters.reserved += segment.size;
         if let Some((other, tail)) = before {
@@ -173,15 +187,16 @@ impl Heap {
         if let Some((other, head)) = after {
             self.uncount(head);
             self.blocks.link(id, head);
-            self.segments.remove(&other.address);
+            self.segments.remove(other.address);
             segment.size += other.size;
         }
-        self.segments.insert(segment.address, segment);
+        self.segments.insert(segment);
         self.coalesce(id);
     }
 
-    /// Removes the part of `segment` that lies in the free block `id`, from `start` to `end`.
-    pub fn remove(&mut self, segment: Segment, mut id: BlockId, start: u64, end: u64) {
+    /// Removes a segment, or a piece of one, which lies inside the free block `id`.
+    pub(super) fn remove(&mut self, piece: &Segment, mut id: BlockId) {
+        let Range { start, end } = piece.range();
         self.uncount(id);
         let mut kept = [None; 2];
         if self.blocks[id].address < start {
@@ -195,16 +210,11 @@ impl Heap {
         self.blocks.remove(id);
         kept.into_iter().flatten().for_each(|id| self.count_idle(id));
         self.counters.reserved -= end - start;
-        self.segments.remove(&segment.address);
-        for (address, end) in [(segment.address, start), (end, segment.end())] {
-            if address < end {
-                self.segments.insert(address, Segment { address, size: end - address, ..segment });
-            }
-        }
+        self.segments.cut(piece);
     }
 
     /// Changes the kind of every block of the segment that begins at `address`.
-    pub fn retag(&mut self, address: u64, change: impl Fn(&mut Kind)) {
+    pub(super) fn retag(&mut self, address: u64, change: impl Fn(&mut Kind)) {
         let mut next = self.at(address);
         while let Some(id) = next {
             self.uncount(id);
@@ -282,7 +292,7 @@ impl Heap {
 
 /// How much of a free block could go back to the driver.
 #[inline]
-pub(super) fn releasable(block: &Block<Slot>) -> u64 {
+pub(crate) fn releasable(block: &Block<Content>) -> u64 {
     let kind = block.data.kind;
     if kind.private {
         0

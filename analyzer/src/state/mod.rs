@@ -1,0 +1,29 @@
+//! The one engine that knows what is live. Everything else observes it.
+//!
+//! A [`Follower`] moves a [`LiveState`] through a recording, and tells its observer of each
+//! [`Fact`]. A free comes paired with its tensor, so that no observer matches addresses itself.
+//! [`follow`] is the short way to watch one stretch.
+
+#![allow(dead_code, reason = "the observers that read these facts are being moved onto them")]
+
+mod counters;
+mod fact;
+mod follow;
+mod heap;
+mod layout;
+mod live;
+mod process;
+mod restate;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+pub(crate) use {
+    counters::Counters,
+    fact::{Allocation, Call, Fact, Position, Seen},
+    follow::{Follower, Until},
+    heap::{Kind, Segment, State, Tensor, releasable},
+    live::{DeviceState, LiveState, is_allocator, resident, within_limits},
+    process::remember,
+    restate::{Scope, follow},
+};
