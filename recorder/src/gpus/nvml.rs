@@ -19,6 +19,10 @@ const PLACES: [&str; 5] = [
 ];
 /// The host's available memory never stands still. Rounded to this, an idle machine writes no samples.
 const HOST_STEP_BYTES: u64 = 32 << 20;
+/// Free bytes and users are two queries. If memory moves between them, they disagree by that much,
+/// and the difference lands on the wrong process. So they are read until the free bytes stand still,
+/// but only a few times, since each reading delays the CUDA calls that keep it from settling.
+const MOST_READINGS: u32 = 3;
 
 #[derive(Debug, Clone)]
 pub struct Identity {
@@ -104,7 +108,13 @@ impl Readable<'_> {
 
     pub fn sample(&self) -> Result<GpuSample, NvmlError> {
         let (gpu, began_ns) = (&self.identity.gpu, monotonic_ns());
-        let (free_bytes, users) = (self.free_bytes()?, self.users());
+        let (mut free_bytes, mut users) = (self.free_bytes()?, Vec::new());
+        for _ in 0..MOST_READINGS {
+            users = self.users();
+            if std::mem::replace(&mut free_bytes, self.free_bytes()?) == free_bytes {
+                break;
+            }
+        }
         let used_bytes = gpu.total_bytes.saturating_sub(free_bytes);
         Ok(GpuSample { uuid: gpu.uuid.clone(), began_ns, used_bytes, free_bytes, users })
     }

@@ -38,6 +38,8 @@ int nvmlDeviceGetMemoryInfo_v2(long device, struct memory *memory) {
   nvmlDeviceGetComputeRunningProcesses_v3(device, &count, users);
   *memory = (struct memory){.total = 81ull << 30, .reserved = 1ull << 30};
   while (count--) memory->used += users[count].used;
+  /* With the file `growing`, each reading is overtaken at once by the users that it lists. */
+  rename("growing", "users");
   memory->free = memory->total - memory->reserved - memory->used;
   return 0;
 }

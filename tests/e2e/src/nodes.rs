@@ -94,6 +94,25 @@ fn a_gpu_without_memory_of_its_own_keeps_its_name_and_its_users() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_neighbour_that_grows_during_a_reading_does_not_tear_it() {
+    let lab = lab_with_nvml();
+    let mut recorder = Running::start(lab.recorder(&["--nvml", "./nvml.so"]).args(["--", "cat"]));
+    let grown_to = |bytes| {
+        let samples = Capture::so_far(&lab.path("run.ingcap"));
+        notes!(samples, GpuSample).iter().any(|it| it.used_bytes == bytes)
+    };
+    eventually("the first reading was written", || grown_to(0));
+    std::fs::write(lab.path("next"), "0 77 5000\n1 78 5000\n2 79 5000\n").unwrap();
+    std::fs::rename(lab.path("next"), lab.path("growing")).unwrap();
+    eventually("the growth was written", || grown_to(5000));
+    recorder.succeeds();
+    for sample in notes!(lab.capture(), GpuSample) {
+        assert_eq!(sample.users.iter().map(|user| user.bytes).sum::<u64>(), sample.used_bytes);
+    }
+}
+
+#[test]
 #[ignore = "needs root, and a kernel whose return probes pass seccomp"]
 fn a_patched_kernel_with_an_old_number_records_calls_under_seccomp() {
     let lab = Lab::new();
