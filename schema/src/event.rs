@@ -237,8 +237,9 @@ ops! {
     CuLibraryGetModule = 101, "cuLibraryGetModule", Neither;
     CuFuncLoad = 102, "cuFuncLoad", Neither;
     CuMulticastBindMem = 103, "cuMulticastBindMem", Neither;
+    CuKernelGetFunction = 104, "cuKernelGetFunction", Neither;
     /// See [`Op::is_reported_failure`].
-    CuGetErrorString = 127, "cuGetErrorString", Neither;
+    CuGetErrorName = 127, "cuGetErrorName", Neither;
 }
 
 impl Op {
@@ -269,6 +270,6 @@ impl Op {
     /// Whether this stands for a refused call that is not recorded itself, such as a kernel launch.
     /// What was seen is that `library` then asked CUDA for the text of "out of memory".
     pub fn is_reported_failure(self) -> bool {
-        matches!(self, Self::CudaGetErrorString | Self::CuGetErrorString)
+        matches!(self, Self::CudaGetErrorString | Self::CuGetErrorName)
     }
 }

@@ -155,14 +155,15 @@ pub const CALLS: &[Call] = calls! {
     "cuLibraryLoadData" CuLibraryLoad Unsized,
     "cuLibraryLoadFromFile" CuLibraryLoad Unsized,
     "cuLibraryGetModule" CuLibraryGetModule Unsized,
+    "cuKernelGetFunction" CuKernelGetFunction Unsized,
     "cuFuncLoad" CuFuncLoad Unsized,
     "cuMulticastBindMem" CuMulticastBindMem Unsized,
     "cuMulticastBindAddr" CuMulticastBindMem Unsized,
 
     "cudaGetErrorString" CudaGetErrorString ErrorText,
     "cudaGetErrorName" CudaGetErrorString ErrorText,
-    "cuGetErrorString" CuGetErrorString ErrorText,
-    "cuGetErrorName" CuGetErrorString ErrorText,
+    // Not cuGetErrorString, which NVIDIA's libraries call dozens of times a step when all is well.
+    "cuGetErrorName" CuGetErrorName ErrorText,
 };
 
 /// Calls that only tell which device a thread is on.
