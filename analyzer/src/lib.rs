@@ -14,6 +14,7 @@ mod findings;
 mod fuzzing;
 mod input;
 mod mcp;
+mod program;
 mod render;
 mod report;
 mod share;
