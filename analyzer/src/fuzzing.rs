@@ -13,7 +13,22 @@ pub fn exercise(bytes: &[u8]) {
     // Coverage is repeatable only on one thread. After the first call, this fails harmlessly.
     let _ = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global();
     // Each input gets `explain` and one other command, chosen by its length.
-    let _ = stages(bytes, bytes.len());
+    if stages(bytes, bytes.len()).is_err() {
+        log_stages(bytes);
+    }
+}
+
+/// Says whether there was a message.
+fn log_stages(mut bytes: &[u8]) -> bool {
+    let (mut log, columns) = (input::log::Log::default(), bytes.len() % 100 + 1);
+    let _ = input::log::read(&mut bytes, &mut log);
+    let report = (!log.messages.is_empty()).then(|| report::log::explain(&[log], Vec::new()));
+    report
+        .inspect(|report| {
+            render::log::document(report, true).to_terminal(Some(columns));
+            render::log::json(report);
+        })
+        .is_some()
 }
 
 fn stages(bytes: &[u8], choice: usize) -> Result<()> {
@@ -47,7 +62,7 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
         }
         (5, _) => {
             let layouts = report::layout::layouts(&analysis, Default::default())?;
-            render::layout::layouts(&layouts, 24).to_text();
+            render::layout::layouts(&layouts, 24, Some(choice % 100 + 1)).to_text();
         }
         (6, _) => drop(render::html::html(&report::page::page(&analysis, &report), &report)?),
         _ => {
@@ -65,4 +80,5 @@ fn a_sound_capture_gets_through_every_stage() {
     let demo = crate::demo::DEMOS.iter().find(|demo| demo.name == "stream_pools").unwrap();
     let capture = demo.generate().unwrap();
     (0..9).for_each(|choice| stages(&capture, choice).unwrap());
+    assert!(log_stages(b"RuntimeError: CUDA error: out of memory"));
 }

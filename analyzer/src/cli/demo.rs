@@ -1,7 +1,7 @@
 //! `demo`: generates a synthetic capture, and explains it as any other.
 
 use super::explain::{ExplainOptions, explain_input};
-use super::{Status, output, print};
+use super::{Status, columns, output, print};
 use crate::demo::DEMOS;
 use crate::input;
 use crate::render::table::Table;
@@ -29,7 +29,7 @@ pub(super) fn run(args: Args) -> Result<Status> {
         DEMOS.iter().for_each(|demo| table.row([demo.name.into(), demo.summary.into()]));
         return print(&format!(
             "Synthetic captures. Start with: ingero-analyze demo incident\n\n{}",
-            table.to_text("  ")
+            table.to_terminal("  ", columns())
         ));
     };
     let demo =

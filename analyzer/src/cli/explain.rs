@@ -1,21 +1,28 @@
 //! `explain`: the verdict, the line and the fix.
 
 use super::reports::{Format, Scope, analyse};
-use super::{Status, open};
+use super::{Status, warn};
 use crate::findings::Severity;
+use crate::input::{self, Evidence, Input};
+use crate::report::log::LogReport;
+use crate::timeline::Filter;
 use crate::{render, report};
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
+
+const END_OF_INPUT: &str = if cfg!(windows) { "Ctrl-Z, Enter" } else { "Ctrl-D" };
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ingero-analyze explain capture.ingcap
   ingero-analyze explain captures/ --since 300s --per-process
   ingero-analyze explain node*.ingcap --markdown
-  ingero-analyze explain snapshot.pickle --fail-on medium")]
+  ingero-analyze explain snapshot.pickle --fail-on medium
+  ingero-analyze explain job.log")]
 pub(super) struct Args {
-    /// Captures, folders of them, or PyTorch snapshots
-    #[arg(required = true, value_name = "INPUT")]
+    /// Captures, folders of them, PyTorch snapshots, or logs. With - or none, standard input
+    #[arg(value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     #[command(flatten)]
     options: ExplainOptions,
@@ -39,14 +46,40 @@ pub(super) struct ExplainOptions {
 }
 
 pub(super) fn run(args: Args) -> Result<Status> {
-    let input = open(&args.inputs)?;
-    explain_input(&input, &args.options)
+    let (stdin, is_typed) = (PathBuf::from("-"), io::stdin().is_terminal());
+    ensure!(
+        !(args.inputs.is_empty() && is_typed),
+        "name a capture, a snapshot or a log, or give - to paste an error message"
+    );
+    if is_typed && args.inputs.contains(&stdin) {
+        let _ = writeln!(io::stderr(), "Paste the error, then press Enter and {END_OF_INPUT}.");
+    }
+    let inputs = if args.inputs.is_empty() { vec![stdin] } else { args.inputs };
+    match input::open_evidence(&inputs)? {
+        Evidence::Recorded(input) => {
+            input.warnings.iter().for_each(|warning| warn(warning));
+            explain_input(&input, &args.options)
+        }
+        Evidence::Logged(logs, warnings) => {
+            warnings.iter().for_each(|warning| warn(warning));
+            explain_logs(&report::log::explain(&logs, warnings), &args.options)
+        }
+    }
 }
 
-pub(super) fn explain_input(
-    input: &crate::input::Input,
-    options: &ExplainOptions,
-) -> Result<Status> {
+fn explain_logs(report: &LogReport, options: &ExplainOptions) -> Result<Status> {
+    let Filter { since_ns, pid, device } = options.scope.filter();
+    ensure!(
+        since_ns.is_none() && pid.is_none() && device.is_none() && !options.per_process,
+        "--since, --pid, --device and --per-process need a capture, and this is a log"
+    );
+    let document = || render::log::document(report, options.stacks);
+    options.format.print(&render::log::json(report), document)?;
+    // Running out of memory is as severe as anything gets.
+    Ok(if options.fail_on.is_some() { Status::Failed } else { Status::Reported })
+}
+
+pub(super) fn explain_input(input: &Input, options: &ExplainOptions) -> Result<Status> {
     let mut report = analyse(&input.recordings, &options.scope.filter(), |analysis| {
         Ok(report::explain::explain(analysis, options.per_process))
     })?;

@@ -1,7 +1,7 @@
 //! `layout`: the allocator's segments at one moment.
 
 use super::reports::{Format, Scope, analyse};
-use super::{Status, open};
+use super::{Status, columns, open};
 use crate::report::layout::At;
 use crate::{render, report};
 use anyhow::Result;
@@ -32,5 +32,5 @@ pub(super) fn run(args: Args) -> Result<Status> {
     let layouts = analyse(&open(&args.inputs)?.recordings, &args.scope.filter(), |analysis| {
         report::layout::layouts(analysis, at)
     })?;
-    args.format.print(&layouts, || render::layout::layouts(&layouts, args.rows))
+    args.format.print(&layouts, || render::layout::layouts(&layouts, args.rows, columns()))
 }

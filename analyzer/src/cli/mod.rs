@@ -8,6 +8,7 @@ mod explain;
 mod export;
 mod html;
 mod info;
+mod interrupt;
 mod layout;
 mod mcp;
 mod output;
@@ -118,6 +119,12 @@ fn print(text: &str) -> Result<Status> {
         Err(error) if !is_closed_pipe(&error) => Err(error.into()),
         _ => Ok(Status::Reported),
     }
+}
+
+/// The terminal's width. Output to a file or a pipe has none, unless `COLUMNS` gives one.
+fn columns() -> Option<usize> {
+    let measured = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+    measured.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).filter(|&width| width > 0)
 }
 
 fn warn(message: &str) {

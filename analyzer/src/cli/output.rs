@@ -1,5 +1,6 @@
 //! Writes a command's output file: whole or not at all, and never over the command's input.
 
+use super::interrupt;
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -30,11 +31,15 @@ pub(super) fn write<T>(
     let target = existing.as_deref().unwrap_or(path);
     let folder = target.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
     ensure!(folder.is_dir(), "{}: there is no folder {}", cannot(), folder.display());
-    let mut partial = tempfile::Builder::new()
-        .prefix(".ingero-")
-        .make_in(folder, |path| File::create_new(path))
-        .map_err(|error| io::Error::from(error.kind()))
-        .with_context(cannot)?;
+    let begin = || {
+        let partial = tempfile::Builder::new()
+            .prefix(".ingero-")
+            .make_in(folder, |path| File::create_new(path))
+            .map_err(|error| io::Error::from(error.kind()))?;
+        let name = partial.path().to_owned();
+        Ok((partial, || drop(fs::remove_file(name))))
+    };
+    let (_tidy, mut partial) = interrupt::guard(begin).with_context(cannot)?;
     let outcome = buffered(partial.as_file_mut(), fill).with_context(cannot)?;
     partial.persist(target).map_err(|failure| failure.error).with_context(cannot)?;
     Ok(outcome)

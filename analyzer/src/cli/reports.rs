@@ -1,6 +1,6 @@
 //! What the commands that print a report share: their scope, their format and the analysis.
 
-use super::{Status, print, warn};
+use super::{Status, columns, print, warn};
 use crate::input::recording::{Recording, new_events};
 use crate::render::{self, document::Document};
 use crate::report::Analysis;
@@ -51,7 +51,7 @@ impl Format {
         print(&match (self.json, self.markdown) {
             (true, _) => render::plain::json(value)?,
             (_, true) => document().to_markdown(),
-            _ => document().to_text(),
+            _ => document().to_terminal(columns()),
         })
     }
 }

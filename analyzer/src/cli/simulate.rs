@@ -1,7 +1,7 @@
 //! `simulate`: replays a capture under other allocator settings.
 
 use super::reports::{Scope, analyse};
-use super::{Status, open, print, warn};
+use super::{Status, columns, open, print, warn};
 use crate::allocator::version::Version;
 use crate::render::{plain, simulate};
 use crate::report;
@@ -55,7 +55,11 @@ pub(super) fn run(args: Args) -> Result<Status> {
     })?;
     if !args.json {
         let document = simulate::document(&report);
-        return print(&if args.markdown { document.to_markdown() } else { document.to_text() });
+        return print(&if args.markdown {
+            document.to_markdown()
+        } else {
+            document.to_terminal(columns())
+        });
     }
     if let Some(why) = simulate::why_empty(&report) {
         warn(&why);

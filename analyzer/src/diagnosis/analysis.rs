@@ -1,6 +1,7 @@
 //! The recordings under examination, and the names of their allocators.
 
 use crate::input::recording::Recording;
+use crate::input::window::windows;
 use crate::timeline::{Filter, History, Timeline};
 use anyhow::{Context, Result, bail};
 use ingcap::Source;
@@ -13,6 +14,8 @@ const SUGGESTED: usize = 16;
 /// Recordings with their timelines: what every report is made from.
 pub(crate) struct Analysis<'a> {
     pub parts: Vec<(&'a Recording, Timeline)>,
+    /// How many recordings had ended when the window of `--since` began.
+    pub before_window: usize,
 }
 
 impl<'a> Analysis<'a> {
@@ -22,14 +25,17 @@ impl<'a> Analysis<'a> {
         filter: &Filter,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
-        let build = |recording: &'a Recording| {
+        let build = |(recording, since_ns): (&'a Recording, Option<u64>)| {
             Ok((
                 recording,
-                Timeline::build(recording, filter, progress)
+                Timeline::build(recording, &Filter { since_ns, ..*filter }, progress)
                     .with_context(|| recording.name.clone())?,
             ))
         };
-        let analysis = Self { parts: recordings.par_iter().map(build).collect::<Result<_>>()? };
+        let windows = windows(recordings, filter.since_ns);
+        let before_window = recordings.len() - windows.len();
+        let parts = windows.into_par_iter().map(build).collect::<Result<_>>()?;
+        let analysis = Self { parts, before_window };
         if analysis.allocators().next().is_none()
             && (filter.pid.is_some() || filter.device.is_some())
         {
@@ -85,6 +91,9 @@ impl<'a> Analysis<'a> {
                 self.timelines().any(|other| other.capture.as_ref().map(|c| &c.host) != first_host);
             label += &match host.as_ref().filter(|_| distinct) {
                 Some(host) => format!(" on {host}"),
+                None if timeline.source() == Source::Snapshot && !info.name.is_empty() => {
+                    format!(" in {}", info.name)
+                }
                 None => format!(" in {}", timeline.name.rsplit(['/', '\\']).next().unwrap_or("")),
             };
         }

@@ -17,6 +17,7 @@ pub(crate) enum Caveat {
     },
     /// In the capture's own words.
     Stated(String),
+    EndedBeforeWindow(usize),
     OnlyCalls,
     Replay(whatif::Caveat),
 }
@@ -41,7 +42,9 @@ impl Analysis<'_> {
             let named = move |loss| Caveat::Lost { recording: recording.clone(), loss };
             losses(timeline).into_iter().map(named)
         };
-        self.timelines().flat_map(lost).collect()
+        let earlier =
+            (self.before_window > 0).then_some(Caveat::EndedBeforeWindow(self.before_window));
+        self.timelines().flat_map(lost).chain(earlier).collect()
     }
 }
 

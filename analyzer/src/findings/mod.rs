@@ -12,6 +12,7 @@ pub(crate) mod fragmentation;
 pub(crate) mod growth;
 pub(crate) mod host_contention;
 pub(crate) mod leak;
+pub(crate) mod log;
 pub(crate) mod other_processes;
 pub(crate) mod outside_allocator;
 pub(crate) mod pending_frees;

@@ -9,14 +9,19 @@ impl Loader {
     pub fn zip(
         &mut self,
         name: &str,
-        reader: impl Read + Seek,
+        mut reader: impl Read + Seek,
         budget: &Budget,
         depth: usize,
     ) -> Result<(), Refusal> {
-        let broken =
-            |error| Refusal::Broken(format!("the zip file is cut short or damaged: {error}"));
-        let mut archive = zip::ZipArchive::new(reader).map_err(broken)?;
-        let before = (self.parts.len(), self.warnings.len());
+        let mut archive = match zip::ZipArchive::new(&mut reader) {
+            Ok(archive) => archive,
+            Err(error) => {
+                let why = format!("the zip file is cut short or damaged: {error}");
+                reader.rewind()?;
+                return self.cut_zip(name, reader, budget, depth, why);
+            }
+        };
+        let before = self.progress();
         for index in 0..archive.len() {
             let mut member = match archive.by_index(index) {
                 Ok(member) => member,
@@ -28,7 +33,7 @@ impl Loader {
             };
             let path = String::from_utf8_lossy(member.name_raw()).into_owned();
             let inner = format!("{name}/{path}");
-            let outcome = self.stream(&inner, &mut budget.meter(&mut member), budget, depth + 1);
+            let outcome = self.in_archive(&inner, &mut budget.meter(&mut member), budget, depth);
             // This is how `torch.save` lays its files out. It may have been given a snapshot.
             if path.ends_with("/data.pkl") {
                 return outcome.map_err(|_| Refusal::foreign(sniff::CHECKPOINT));
@@ -38,6 +43,26 @@ impl Loader {
         self.found_any(before, "the zip file holds no capture or snapshot")
     }
 
+    /// A zip file's index is at its end, but each file in it also has a header of its own.
+    fn cut_zip(
+        &mut self,
+        name: &str,
+        mut reader: impl Read,
+        budget: &Budget,
+        depth: usize,
+        why: String,
+    ) -> Result<(), Refusal> {
+        let before = self.progress();
+        while let Ok(Some(mut member)) = zip::read::read_zipfile_from_stream(&mut reader) {
+            let inner = format!("{name}/{}", String::from_utf8_lossy(member.name_raw()));
+            let outcome = self.in_archive(&inner, &mut budget.meter(&mut member), budget, depth);
+            self.member(&inner, outcome)?;
+        }
+        self.found_any(before, "").map_err(|_| Refusal::Broken(why.clone()))?;
+        self.warnings.push(format!("{name}: {why}"));
+        Ok(())
+    }
+
     pub fn tar(
         &mut self,
         name: &str,
@@ -45,7 +70,7 @@ impl Loader {
         budget: &Budget,
         depth: usize,
     ) -> Result<(), Refusal> {
-        let before = (self.parts.len(), self.warnings.len());
+        let before = self.progress();
         let mut archive = tar::Archive::new(reader);
         // Raw entries, since otherwise a long name of any size is read into memory.
         for member in archive.entries()?.raw(true) {
@@ -58,7 +83,7 @@ impl Loader {
             };
             if member.header().entry_type().is_file() {
                 let inner = format!("{name}/{}", String::from_utf8_lossy(&member.path_bytes()));
-                let outcome = self.stream(&inner, &mut member, budget, depth + 1);
+                let outcome = self.in_archive(&inner, &mut member, budget, depth);
                 self.member(&inner, outcome)?;
             }
         }

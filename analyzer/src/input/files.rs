@@ -1,13 +1,14 @@
 //! Gets from paths to the bytes of captures: through folders, pipes, archives and snapshots.
 
+use super::log::{self, Log};
 use super::recording::Bytes;
 use super::sniff::{self, HEAD_BYTES, Kind};
-use super::stream::{Budget, damaged_archive, load, spool};
+use super::stream::{Budget, Rest, damaged_archive, load, spool};
 use super::{pickle, snapshot};
 use flate2::read::MultiGzDecoder;
 use std::fs::{self, File};
 use std::io::{self, Cursor, IsTerminal, Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(super) const STDIN: &str = "standard input";
@@ -28,8 +29,21 @@ pub(super) struct Part {
 pub(super) struct Loader {
     pub parts: Vec<Part>,
     pub warnings: Vec<String>,
+    /// Whether text is searched for out-of-memory messages, or refused.
+    pub reads_logs: bool,
+    pub logs: Vec<Log>,
+    /// A folder's logs, which are read only if it holds nothing better.
+    passed_logs: Vec<PathBuf>,
     files: usize,
     bytes: usize,
+}
+
+/// How much a [`Loader`] had found at some time.
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    parts: usize,
+    logs: usize,
+    warnings: usize,
 }
 
 /// Why a file gave nothing.
@@ -60,16 +74,26 @@ impl From<io::Error> for Refusal {
 }
 
 impl Loader {
+    pub fn with_logs() -> Self {
+        Self { reads_logs: true, ..Self::default() }
+    }
+
     pub fn path(&mut self, path: &Path) -> Result<(), Refusal> {
         if path == Path::new("-") {
-            if io::stdin().is_terminal() {
+            if io::stdin().is_terminal() && !self.reads_logs {
                 return Err(Refusal::Broken("nothing is piped in".into()));
             }
             return self.pipe(STDIN, &mut io::stdin().lock());
         }
         if fs::metadata(path)?.is_dir() {
-            let before = (self.parts.len(), self.warnings.len());
+            let before = self.progress();
             self.folder(path, 0)?;
+            for log in std::mem::take(&mut self.passed_logs) {
+                if self.parts.len() == before.parts {
+                    let outcome = self.file(&log);
+                    self.member(&log.display().to_string(), outcome)?;
+                }
+            }
             return self.found_any(before, "the folder holds no capture or snapshot");
         }
         self.file(path)
@@ -94,12 +118,42 @@ impl Loader {
                     self.folder(&path, depth + 1)
                 }
                 // Opening a pipe that nobody writes to would wait forever.
-                _ if path.is_file() => self.file(&path),
+                _ if path.is_file() => self.in_folder(&path),
                 _ => continue,
             };
             self.member(&path.display().to_string(), outcome)?;
         }
         Ok(())
+    }
+
+    fn in_folder(&mut self, path: &Path) -> Result<(), Refusal> {
+        let reads_logs = std::mem::take(&mut self.reads_logs);
+        let outcome = self.file(path);
+        self.reads_logs = reads_logs;
+        if reads_logs
+            && matches!(outcome, Err(Refusal::Foreign(_)))
+            && looks_like_log(&path.to_string_lossy())
+        {
+            self.passed_logs.push(path.to_owned());
+        }
+        outcome
+    }
+
+    /// A file in an archive. Source code quotes the messages too, so a log must be named like one.
+    pub fn in_archive(
+        &mut self,
+        name: &str,
+        reader: &mut dyn Read,
+        budget: &Budget,
+        depth: usize,
+    ) -> Result<(), Refusal> {
+        let reads_logs = self.reads_logs;
+        self.reads_logs &= looks_like_log(name) && self.parts.is_empty();
+        let before = self.logs.len();
+        let outcome = self.stream(name, reader, budget, depth + 1);
+        self.logs[before..].iter_mut().for_each(|log| log.incidental = true);
+        self.reads_logs = reads_logs;
+        outcome
     }
 
     fn file(&mut self, path: &Path) -> Result<(), Refusal> {
@@ -141,15 +195,14 @@ impl Loader {
         let mut head = Vec::new();
         let failure = reader.take(HEAD_BYTES as u64).read_to_end(&mut head).err();
         let kind = sniff::kind(&head);
-        let mut rest = match failure {
-            Some(error) if kind != Kind::Capture => return Err(damaged_archive(error)),
-            Some(error) => {
-                self.warnings.push(format!("{name}: {}", damaged_archive(error)));
-                reader.take(0)
+        let rest = match failure {
+            Some(error) if matches!(kind, Kind::Unusable(_) | Kind::Unknown) => {
+                return Err(damaged_archive(error));
             }
-            None => reader.take(u64::MAX),
+            None if head.len() == HEAD_BYTES => Rest::More(reader),
+            failure => Rest::Ended(failure),
         };
-        let mut whole = head.as_slice().chain(&mut rest);
+        let mut whole = head.as_slice().chain(rest);
         match kind {
             Kind::Gzip | Kind::Zip | Kind::Tar if depth == MAX_ARCHIVE_DEPTH => {
                 Err(Refusal::OverLimit(format!(
@@ -162,10 +215,9 @@ impl Loader {
                 })?;
                 self.capture(name, bytes)
             }
-            Kind::Pickle => {
-                let capture = snapshot::convert(&mut whole).map_err(|e| bad_snapshot(e, &head))?;
-                self.capture(name, Arc::new(capture))
-            }
+            Kind::Pickle => self.snapshots(snapshot::convert(name, &mut whole), &head),
+            Kind::Text(what) if self.reads_logs => self.log(name, &mut whole, what),
+            Kind::Text(what) => Err(Refusal::foreign(format!("{what}; only `explain` reads logs"))),
             Kind::Gzip => {
                 let mut inner = MultiGzDecoder::new(whole);
                 self.stream(name, &mut budget.meter(&mut inner), budget, depth + 1)
@@ -183,6 +235,33 @@ impl Loader {
             )),
             Kind::Unknown => Err(Refusal::foreign(UNKNOWN)),
         }
+    }
+
+    /// One bad snapshot does not spoil the others in its file.
+    fn snapshots(&mut self, all: Vec<snapshot::Converted>, head: &[u8]) -> Result<(), Refusal> {
+        let any_sound = all.iter().any(|converted| converted.capture.is_ok());
+        for snapshot::Converted { name, capture } in all {
+            match capture.map_err(|error| bad_snapshot(error, head)) {
+                Ok(capture) => self.capture(&name, Arc::new(capture))?,
+                Err(why) if any_sound => self.warnings.push(format!("{name}: {why}")),
+                Err(why) => return Err(why),
+            }
+        }
+        Ok(())
+    }
+
+    fn log(&mut self, name: &str, reader: &mut dyn Read, what: &str) -> Result<(), Refusal> {
+        let mut log = Log { name: name.into(), ..Log::default() };
+        let outcome = log::read(reader, &mut log).map_err(damaged_archive);
+        if log.messages.is_empty() {
+            outcome?;
+            return Err(Refusal::foreign(format!(
+                "{what}, and no out-of-memory message was found in it"
+            )));
+        }
+        self.warnings.extend(outcome.err().map(|why| format!("{name}: {why}")));
+        self.logs.push(log);
+        Ok(())
     }
 
     fn capture(&mut self, name: &str, bytes: Bytes) -> Result<(), Refusal> {
@@ -210,11 +289,15 @@ impl Loader {
         Ok(())
     }
 
-    pub fn found_any(&mut self, before: (usize, usize), none: &'static str) -> Result<(), Refusal> {
-        if self.parts.len() > before.0 {
+    pub fn progress(&self) -> Progress {
+        Progress { parts: self.parts.len(), logs: self.logs.len(), warnings: self.warnings.len() }
+    }
+
+    pub fn found_any(&mut self, before: Progress, none: &'static str) -> Result<(), Refusal> {
+        if self.parts.len() > before.parts || self.logs.len() > before.logs {
             return Ok(());
         }
-        let first = self.warnings.drain(before.1..).next();
+        let first = self.warnings.drain(before.warnings..).next();
         Err(first.map_or(Refusal::foreign(none), Refusal::Broken))
     }
 }
@@ -229,6 +312,12 @@ fn looks_like_ours(name: &str) -> bool {
     let file = name.rsplit(['/', '\\']).next().unwrap_or(name);
     // macOS adds a `._` twin of each file to an archive.
     !file.starts_with("._") && (file.contains(".ingcap") || file.ends_with(".pickle"))
+}
+
+fn looks_like_log(name: &str) -> bool {
+    let file = name.rsplit(['/', '\\']).next().unwrap_or(name);
+    let kinds = ["log", "out", "err", "txt", "jsonl", "stdout", "stderr"];
+    file.split('.').skip(usize::from(file.contains('.'))).any(|part| kinds.contains(&part))
 }
 
 fn bad_snapshot(error: snapshot::Error, head: &[u8]) -> Refusal {

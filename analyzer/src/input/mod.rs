@@ -3,11 +3,13 @@
 mod archive;
 pub(crate) mod facts;
 mod files;
+pub(crate) mod log;
 mod pickle;
 pub(crate) mod recording;
 mod snapshot;
 mod sniff;
 mod stream;
+pub(crate) mod window;
 
 use crate::units::{bytes, counted, duration};
 use anyhow::{Result, anyhow, bail, ensure};
@@ -32,7 +34,31 @@ pub(crate) struct Input {
 /// Takes files, folders, pipes and `-`. A file that cannot be used is an error only if no other
 /// can: the newest of a set of rotated files may well be empty.
 pub(crate) fn open(paths: &[PathBuf]) -> Result<Input> {
-    let mut loader = Loader::default();
+    assemble(load(paths, Loader::default())?)
+}
+
+/// What `explain` can work from.
+pub(crate) enum Evidence {
+    Recorded(Input),
+    /// Logs that each hold a message, and warnings. There is at least one log.
+    Logged(Vec<log::Log>, Vec<String>),
+}
+
+/// As [`open`], and takes logs too if there is nothing better.
+pub(crate) fn open_evidence(paths: &[PathBuf]) -> Result<Evidence> {
+    let mut loader = load(paths, Loader::with_logs())?;
+    if loader.parts.is_empty() && !loader.logs.is_empty() {
+        return Ok(Evidence::Logged(loader.logs, sentences(loader.warnings)));
+    }
+    for log in loader.logs.iter().filter(|log| !log.incidental) {
+        loader
+            .warnings
+            .push(format!("{}: a log is passed over where there is a capture", log.name));
+    }
+    assemble(loader).map(Evidence::Recorded)
+}
+
+fn load(paths: &[PathBuf], mut loader: Loader) -> Result<Loader> {
     for path in paths {
         if path.as_os_str() != "-" && path.try_exists().is_ok_and(|exists| !exists) {
             bail!("{}: no such file or folder", path.display());
@@ -42,7 +68,7 @@ pub(crate) fn open(paths: &[PathBuf]) -> Result<Input> {
             loader.warnings.push(format!("{}: {why}", name.display()));
         }
     }
-    assemble(loader)
+    Ok(loader)
 }
 
 /// Takes a file's contents, in any form that [`open`] does.
@@ -76,8 +102,13 @@ fn assemble(Loader { parts, mut warnings, .. }: Loader) -> Result<Input> {
     for recording in &recordings {
         note_missing_ends(recording, &mut warnings);
     }
-    warnings.iter_mut().for_each(|warning| warning.push('.'));
-    Ok(Input { recordings, warnings })
+    Ok(Input { recordings, warnings: sentences(warnings) })
+}
+
+/// A cut is met once by each layer of an archive, and said once.
+fn sentences(mut warnings: Vec<String>) -> Vec<String> {
+    warnings.dedup();
+    warnings.into_iter().map(|warning| warning + ".").collect()
 }
 
 /// A file that stops between two chunks is valid, but its reader should know that there was more.
@@ -139,5 +170,7 @@ fn describe(damage: &Damage, length: usize) -> String {
 /// Whether a file begins like something that [`open`] reads.
 pub(crate) fn is_readable(path: &Path) -> bool {
     let head = std::fs::File::open(path).and_then(|mut file| files::head(&mut file));
-    head.is_ok_and(|head| !matches!(sniff::kind(&head), Kind::Unusable(_) | Kind::Unknown))
+    head.is_ok_and(|head| {
+        !matches!(sniff::kind(&head), Kind::Unusable(_) | Kind::Text(_) | Kind::Unknown)
+    })
 }

@@ -20,6 +20,8 @@ pub(super) enum Kind {
     Gzip,
     Zip,
     Tar,
+    /// It may be a log. If it is not, this says what it is.
+    Text(&'static str),
     /// Something that we know and cannot use, and why.
     Unusable(&'static str),
     Unknown,
@@ -43,7 +45,7 @@ pub(super) fn kind(head: &[u8]) -> Kind {
         [0xef, 0xbf, 0xbd, 2..=5, ..] | [0xc2, 0x80, 2..=5, ..] => Kind::Unusable(RECODED),
         // Cut, or damaged, inside the first header.
         _ if at(0, b"Z*M\x18") || b"Z*M".starts_with(head) => Kind::Capture,
-        _ => foreign(head).map_or(Kind::Unknown, Kind::Unusable),
+        _ => foreign(head).map(Kind::Unusable).or_else(|| text(head)).unwrap_or(Kind::Unknown),
     }
 }
 
@@ -111,10 +113,21 @@ fn foreign(head: &[u8]) -> Option<&'static str> {
         _ if head.starts_with(b"PAR1") => {
             "this is a Parquet file; give the capture that it came from"
         }
-        _ if std::str::from_utf8(&text[..text.len().min(256)]).is_err() || text.contains(&0) => {
-            return None;
-        }
-        [b'{' | b'[', ..] => "this is JSON, not a capture or a pickled memory snapshot",
-        _ => "this is a text file, not a capture or a pickled memory snapshot",
+        _ => return None,
     })
+}
+
+/// Text in any encoding has few control bytes but for the zeros of UTF-16. Other data has 10%.
+fn text(head: &[u8]) -> Option<Kind> {
+    let is_odd = |byte: &&u8| matches!(byte, 1..=6 | 0x0e..=0x1a | 0x1c..=0x1f);
+    let (odd, zeros) = (head.iter().filter(is_odd).count(), memchr::memchr_iter(0, head).count());
+    let is_utf16 = matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    (is_utf16 || zeros < head.len() && odd * 50 <= head.len() - zeros).then_some(())?;
+    let start = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
+    Some(Kind::Text(match start {
+        [b'{', ..] | [b'[', b'{' | b'"' | b'\n' | b']', ..] => {
+            "this is JSON, not a capture or a pickled memory snapshot"
+        }
+        _ => "this is a text file, not a capture or a pickled memory snapshot",
+    }))
 }

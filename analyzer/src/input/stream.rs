@@ -59,6 +59,22 @@ pub(super) fn spool(
     }
 }
 
+/// What is left of a stream after its head: the rest, or the error that the head ended in.
+pub(super) enum Rest<'a> {
+    More(&'a mut dyn Read),
+    /// A terminal would wait for more after its end, so it is not asked again.
+    Ended(Option<io::Error>),
+}
+
+impl Read for Rest<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::More(reader) => reader.read(buffer),
+            Self::Ended(failure) => failure.take().map_or(Ok(0), Err),
+        }
+    }
+}
+
 pub(super) fn damaged_archive(error: io::Error) -> Refusal {
     use io::ErrorKind::{InvalidData, InvalidInput, Other, UnexpectedEof};
     match error.kind() {

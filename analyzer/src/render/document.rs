@@ -1,11 +1,13 @@
 //! A report's structure, written once and given as terminal text or as Markdown.
 
 use super::plain::plain;
-use super::table::Table;
+use super::table::{Table, wrap};
 use anstyle::{AnsiColor, Style};
 
 const WIDTH: usize = 100;
 const LABEL_WIDTH: usize = 13;
+/// In a narrower terminal, a label beside its text would leave that only a few words a line.
+const LABELS_BESIDE_FROM: usize = 56;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Tone {
@@ -67,19 +69,27 @@ impl Document {
         self.0.push(Part::Folded(summary.into(), lines));
     }
 
-    /// With colour codes, which the output stream strips where they are not wanted.
+    /// For a file or a pipe, where a table may be as wide as it needs.
+    #[cfg(any(fuzzing, test))]
     pub fn to_text(&self) -> String {
+        self.to_terminal(None)
+    }
+
+    /// Fits `columns`, but for lines to copy. With colour codes, which the output stream strips
+    /// where they are not wanted.
+    pub fn to_terminal(&self, columns: Option<usize>) -> String {
+        let width = columns.map_or(WIDTH, |columns| columns.min(WIDTH));
         let wrap = |text: &str, first: &str, rest: &str| {
-            let options = textwrap::Options::new(WIDTH)
-                .initial_indent(first)
-                .subsequent_indent(rest)
-                .break_words(false)
-                .word_separator(textwrap::WordSeparator::AsciiSpace)
-                .word_splitter(textwrap::WordSplitter::NoHyphenation)
-                .wrap_algorithm(textwrap::WrapAlgorithm::FirstFit);
-            textwrap::fill(&plain(text), options)
+            wrap(&plain(text), width, first, rest, columns.is_some())
         };
         let (bold, hanging) = (Style::new().bold(), " ".repeat(2 + LABEL_WIDTH));
+        // Where there is no room beside a label, its text goes below it.
+        let labelled = |label: &str| match label {
+            _ if width >= LABELS_BESIDE_FROM => (String::new(), format!("  {label:LABEL_WIDTH$}")),
+            "" => (String::new(), "    ".into()),
+            _ => (format!("  {label}\n"), "    ".into()),
+        };
+        let hanging = if width >= LABELS_BESIDE_FROM { &hanging } else { "    " };
         let mut out = String::new();
         for (index, part) in self.0.iter().enumerate() {
             let previous = index.checked_sub(1).map(|index| &self.0[index]);
@@ -98,13 +108,15 @@ impl Document {
                 }
                 Part::Text(text) => wrap(text, "", "") + "\n",
                 Part::Field(label, text) => {
-                    wrap(text, &format!("  {label:LABEL_WIDTH$}"), &hanging) + "\n"
+                    let (above, beside) = labelled(label);
+                    above + &wrap(text, &beside, hanging) + "\n"
                 }
                 Part::Command(label, line) => {
-                    format!("  {label:LABEL_WIDTH$}{bold}{}{bold:#}\n", plain(line))
+                    let (above, beside) = labelled(label);
+                    format!("{above}{beside}{bold}{}{bold:#}\n", plain(line))
                 }
                 Part::Bullet(text) => wrap(text, "  - ", "    ") + "\n",
-                Part::Table(table) => table.to_text("  "),
+                Part::Table(table) => table.to_terminal("  ", columns),
                 Part::Lines(lines) => {
                     lines.iter().map(|line| format!("  {}\n", plain(line))).collect()
                 }

@@ -4,20 +4,25 @@ use super::document::{Document, Tone};
 use super::table::Table;
 use crate::report::layout::{Layout, Layouts, Segment};
 use crate::units::{bytes, counted, duration, ratio};
+use std::ops::RangeInclusive;
 
-const WIDTH: usize = 48;
+const MAP_CELLS: RangeInclusive<usize> = 12..=48;
+/// What the other columns need of a terminal.
+const BESIDE_MAP: usize = 54;
 
 /// Shows at most `rows` kinds of segment for each allocator.
-pub(crate) fn layouts(layouts: &Layouts, rows: usize) -> Document {
+pub(crate) fn layouts(layouts: &Layouts, rows: usize, columns: Option<usize>) -> Document {
+    let room = columns.unwrap_or(usize::MAX).saturating_sub(BESIDE_MAP);
+    let width = room.clamp(*MAP_CELLS.start(), *MAP_CELLS.end());
     let mut doc = Document::default();
     if layouts.layouts.is_empty() {
         doc.text("The capture shows no use of GPU memory.");
     }
-    layouts.layouts.iter().for_each(|each| layout(&mut doc, each, rows));
+    layouts.layouts.iter().for_each(|each| layout(&mut doc, each, rows, width));
     doc
 }
 
-fn layout(doc: &mut Document, layout: &Layout, rows: usize) {
+fn layout(doc: &mut Document, layout: &Layout, rows: usize, width: usize) {
     let moment = match layout.at {
         "oom" => "the OOM, ".into(),
         "time" => String::new(),
@@ -41,7 +46,7 @@ fn layout(doc: &mut Document, layout: &Layout, rows: usize) {
 
     let scale =
         largest.max(layout.failed_request_bytes.unwrap_or(0).min(largest.saturating_mul(2)));
-    let cells = |size: u64| ((ratio(size, scale) * WIDTH as f64).ceil() as usize).clamp(1, WIDTH);
+    let cells = |size: u64| ((ratio(size, scale) * width as f64).ceil() as usize).clamp(1, width);
     let mut table = Table::new(&[">Count", ">Size", "Map", ">Largest hole", ""]);
     if let Some(request) = layout.failed_request_bytes {
         table.row([
@@ -73,7 +78,7 @@ fn layout(doc: &mut Document, layout: &Layout, rows: usize) {
     // The segments that strand most come first; after them, those that hold most.
     let idle = |kind: &&[([String; 4], u64)]| kind[0].0[1].contains('·');
     kinds.sort_by_key(|kind| {
-        if idle(kind) && kind[0].1 >= scale / WIDTH as u64 {
+        if idle(kind) && kind[0].1 >= scale / width as u64 {
             0
         } else {
             u64::MAX - kind[0].1 * kind.len() as u64
@@ -95,7 +100,7 @@ fn layout(doc: &mut Document, layout: &Layout, rows: usize) {
     };
     doc.text(format!(
         "█ live  ▌ partly live  ▓ pending  · idle. One cell is about {}.{more}",
-        bytes(scale / WIDTH as u64)
+        bytes(scale / width as u64)
     ));
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod explain;
 pub(crate) mod html;
 pub(crate) mod info;
 pub(crate) mod layout;
+pub(crate) mod log;
 pub(crate) mod plain;
 pub(crate) mod processes;
 pub(crate) mod simulate;

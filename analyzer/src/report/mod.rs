@@ -6,6 +6,7 @@ pub(crate) mod diff;
 pub(crate) mod explain;
 pub(crate) mod info;
 pub(crate) mod layout;
+pub(crate) mod log;
 pub(crate) mod page;
 pub(crate) mod processes;
 pub(crate) mod ranks;

@@ -1,7 +1,7 @@
 //! Removes host names, user names, command arguments and folder names from a capture's text.
 
 use crate::timeline::sites::is_library;
-use ingcap::{Editor, Note, Process};
+use ingcap::{Editor, Note, Process, Source};
 use std::collections::{BTreeMap, BTreeSet};
 
 const SEPARATORS: [char; 2] = ['/', '\\'];
@@ -32,6 +32,8 @@ pub(super) struct Redactor {
     names: BTreeMap<String, String>,
     /// For each kind of identifier, the number given to each one.
     numbers: BTreeMap<String, BTreeMap<String, usize>>,
+    /// When the recording that is being copied began, if it is a snapshot.
+    snapshot_time: Option<u64>,
     /// The user's own files, as they are now called.
     pub files: BTreeSet<String>,
     pub packages: BTreeSet<String>,
@@ -71,6 +73,8 @@ impl Editor for Redactor {
         let mut note = note.clone();
         match &mut note {
             Note::Capture(capture) => {
+                let is_snapshot = capture.source == Source::Snapshot;
+                self.snapshot_time = is_snapshot.then_some(capture.started_unix_ns);
                 let host = self.alias("node", &capture.host);
                 self.learn(&capture.host, &host);
                 self.learn(capture.host.split('.').next().unwrap_or_default(), &host);
@@ -116,7 +120,11 @@ impl Redactor {
                     && (name.starts_with("PYTORCH_") || placement.iter().any(|p| name.ends_with(p)))
         });
         self.variables.extend(process.environment.iter().map(|(name, _)| name.clone()));
-        process.name = self.process_name(&process.name);
+        process.name = match self.snapshot_time {
+            // A snapshot's process is named after its file, and must still differ from its peers.
+            Some(time) => self.alias("snapshot", &format!("{time} {}", process.name)),
+            None => self.process_name(&process.name),
+        };
         process.container = self.alias("container", &process.container);
         process.torch = self.scrub(&process.torch);
         process.devices.iter_mut().for_each(|uuid| *uuid = self.alias("GPU", uuid));

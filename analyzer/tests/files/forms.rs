@@ -61,6 +61,43 @@ fn every_wrapping_gives_the_same_totals_from_a_file_or_a_pipe() {
 }
 
 #[test]
+fn a_cut_archive_of_any_kind_gives_what_precedes_the_cut() {
+    let (desk, files) = (Desk::new(), job(8, "step"));
+    let names: Vec<_> = (0..files.len()).map(|index| format!("{index}.ingcap")).collect();
+    let members: Vec<_> = names.iter().zip(&files).map(|(n, f)| (n.as_str(), &f[..])).collect();
+    for archive in [tar(&members), gzip(&tar(&members)), zip(&members), gzip(&zip(&members))] {
+        let run = desk.explain(&archive[..archive.len() * 5 / 8]);
+        let steps = totals(&run.json()).0 / TENSORS_PER_STEP;
+        assert!((3..8).contains(&steps) && run.err.contains("cut short"), "{steps} {}", run.err);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupted_command_leaves_no_file() {
+    use std::os::unix::process::ExitStatusExt;
+    let desk = Desk::new();
+    desk.put("job", &job(400, "step").concat());
+    let names =
+        || std::fs::read_dir(desk.0.path()).unwrap().map(|entry| entry.unwrap().file_name());
+    let is_writing = || names().any(|name| name.to_string_lossy().starts_with(".ingero-"));
+    // A run that finishes before the signal arrives shows nothing, so it is tried again.
+    let interrupted = (0..50).any(|_| {
+        let mut child =
+            desk.command(&["export", "job", "--to", "torch", "-o", "out"]).spawn().unwrap();
+        while !is_writing() {
+            if child.try_wait().unwrap().is_some() {
+                return false;
+            }
+        }
+        // SAFETY: the child has not been waited for, so the pid is still its own.
+        unsafe { libc::kill(child.id() as i32, libc::SIGTERM) };
+        child.wait().unwrap().signal() == Some(libc::SIGTERM)
+    });
+    assert!(interrupted && !is_writing());
+}
+
+#[test]
 fn what_cannot_be_used_is_named() {
     let (desk, capture) = (Desk::new(), job(2, "step").concat());
     let mut newer = capture.clone();

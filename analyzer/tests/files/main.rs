@@ -3,6 +3,8 @@
 mod damage;
 mod exports;
 mod forms;
+mod logs;
+mod several;
 mod share;
 
 use ingcap::{Capture, Coverage, Event, Frame, Missing, Note, Op, Process, Source, Writer};

@@ -79,6 +79,10 @@ pub(crate) struct Record<'a> {
 }
 
 impl Record<'_> {
+    pub fn entries(&self) -> impl Iterator<Item = (Value, Value)> {
+        self.keys.iter().copied().zip(self.values.iter().copied())
+    }
+
     /// `key` comes from [`Pickle::key`]. A missing field reads as `None` does.
     #[inline]
     pub fn get(&self, key: Option<Value>) -> Value {

@@ -61,28 +61,44 @@ const CHECK_EVERY_BYTES: u64 = 64 << 10;
 /// Picklers number their memo in order; Python 2's began at 1.
 const MAX_MEMO_GAP: usize = 16;
 
-/// Reads the first pickle in `reader`.
-pub(crate) fn read(reader: &mut dyn Read) -> Result<Pickle, Error> {
-    let mut machine = Machine {
-        source: Source::new(reader),
-        pickle: Pickle::new(),
-        stack: Vec::new(),
-        marks: Vec::new(),
-        memo: Vec::new(),
-    };
-    loop {
-        let next_check = machine.source.offset() + CHECK_EVERY_BYTES;
-        while machine.source.offset() < next_check {
-            machine.push_operands();
-            match machine.source.array()? {
-                [STOP] => {
-                    machine.pickle.root = machine.top()?;
-                    return Ok(machine.pickle);
-                }
-                [opcode] => machine.step(opcode)?,
-            }
+/// The pickles in a stream: a file that was opened for appending holds several. An error is the last.
+pub(crate) struct Pickles<'a>(Option<Source<'a>>);
+
+impl<'a> Pickles<'a> {
+    pub fn new(reader: &'a mut dyn Read) -> Self {
+        Self(Some(Source::new(reader)))
+    }
+
+    fn read(&mut self, mut source: Source<'a>) -> Result<Option<Pickle>, Error> {
+        if source.offset() > 0 && !source.has_more()? {
+            return Ok(None);
         }
-        machine.check_limits()?;
+        let (stack, marks, memo) = Default::default();
+        let mut machine = Machine { source, pickle: Pickle::new(), stack, marks, memo };
+        loop {
+            let next_check = machine.source.offset() + CHECK_EVERY_BYTES;
+            while machine.source.offset() < next_check {
+                machine.push_operands();
+                match machine.source.array()? {
+                    [STOP] => {
+                        machine.pickle.root = machine.top()?;
+                        self.0 = Some(machine.source);
+                        return Ok(Some(machine.pickle));
+                    }
+                    [opcode] => machine.step(opcode)?,
+                }
+            }
+            machine.check_limits()?;
+        }
+    }
+}
+
+impl Iterator for Pickles<'_> {
+    type Item = Result<Pickle, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let source = self.0.take()?;
+        self.read(source).transpose()
     }
 }
 

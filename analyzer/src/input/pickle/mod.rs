@@ -8,7 +8,7 @@ mod source;
 mod tests;
 
 pub(crate) use arena::{Pickle, Record, Value};
-pub(crate) use machine::read;
+pub(crate) use machine::Pickles;
 
 /// Real snapshots take about 80 bytes an event.
 const MAX_MEMORY_BYTES: usize = 2 << 30;

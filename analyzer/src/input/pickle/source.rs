@@ -49,6 +49,20 @@ impl<'a> Source<'a> {
         Ok(&self.window[self.position - count..self.position])
     }
 
+    /// Skips the padding that editors and tape formats add, and says whether anything follows.
+    pub fn has_more(&mut self) -> Result<bool, Error> {
+        loop {
+            match self.array() {
+                Ok([b'\0' | b'\n' | b'\r']) => {}
+                Ok(_) => break,
+                Err(Error::Truncated(_)) => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+        self.position -= 1;
+        Ok(true)
+    }
+
     /// The text up to the next line end, or its first 200 bytes.
     pub fn line(&mut self) -> Result<String, Error> {
         let mut line = Vec::new();

@@ -2,7 +2,7 @@ use super::*;
 use proptest::prelude::*;
 
 fn parse(mut bytes: &[u8]) -> Result<Pickle, Error> {
-    read(&mut bytes)
+    Pickles::new(&mut bytes).next().unwrap()
 }
 
 /// CPython 3.11's output, in protocols 2 to 5, for `f = {'line': 3}` and

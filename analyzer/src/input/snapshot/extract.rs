@@ -2,7 +2,7 @@
 //! `torch.cuda.memory._snapshot`; older versions leave fields out.
 
 use super::stacks::Stacks;
-use super::{Device, Entry, Error, PID};
+use super::{Device, Entry, Error, PID, members};
 use crate::input::pickle::{Pickle, Record, Value};
 use ingcap::{Event, Flags, Op};
 
@@ -24,34 +24,20 @@ const ACTIONS: [(&str, Op); 9] = [
     ("free", Op::FreeCompleted),
 ];
 
-/// Indexed by device number.
+/// Indexed by device number. `visited` counts list items over all the snapshots of one pickle.
 pub(super) fn devices<'a>(
     pickle: &'a Pickle,
+    snapshot: Value,
     stacks: &mut Stacks<'a>,
+    visited: &mut u64,
 ) -> Result<Vec<Device>, Error> {
-    let (segments, traces) = match pickle.record(pickle.root) {
-        Some(root) => {
-            let list = |name| pickle.list(root.get(pickle.key(name)));
-            (list("segments"), list("device_traces"))
-        }
-        // `torch.cuda.memory_snapshot()` gives the segments alone.
-        None => {
-            let is_segment = |&value: &Value| {
-                pickle.record(value).is_some_and(|r| r.get(pickle.key("total_size")) != Value::NONE)
-            };
-            (pickle.list(pickle.root).filter(|list| list.first().is_some_and(is_segment)), None)
-        }
-    };
-    if segments.is_none() && traces.is_none() {
-        return Err(Error::NotASnapshot);
-    }
-
-    let mut reader = Reader { pickle, stacks, devices: Vec::new(), visited: 0 };
-    for (index, &segment) in segments.unwrap_or_default().iter().enumerate() {
+    let (segments, traces) = members::parts(pickle, snapshot).ok_or(Error::NotASnapshot)?;
+    let mut reader = Reader { pickle, stacks, devices: Vec::new(), earlier: *visited, visited };
+    for (index, &segment) in segments.iter().enumerate() {
         reader.visit(1).map_err(|what| malformed("segments".into(), what))?;
         reader.segment(segment).map_err(|what| malformed(format!("segments[{index}]"), what))?;
     }
-    for (device, &trace) in traces.unwrap_or_default().iter().enumerate() {
+    for (device, &trace) in traces.iter().enumerate() {
         reader.trace(device, trace)?;
     }
     Ok(reader.devices)
@@ -66,7 +52,9 @@ struct Reader<'a, 's> {
     stacks: &'s mut Stacks<'a>,
     devices: Vec<Device>,
     /// List items so far. Without a bound, a small file of shared lists could take forever.
-    visited: u64,
+    visited: &'s mut u64,
+    /// Those of them that belong to the snapshots before this one.
+    earlier: u64,
 }
 
 impl<'a> Reader<'a, '_> {
@@ -201,11 +189,11 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn visit(&mut self, items: usize) -> Result<(), &'static str> {
-        self.visited += items as u64;
-        if self.visited > MAX_ITEMS {
+        *self.visited += items as u64;
+        if *self.visited > MAX_ITEMS {
             return Err("is over the limit of 20 million events and blocks");
         }
-        if self.visited > self.pickle.list_items() {
+        if *self.visited - self.earlier > self.pickle.list_items() {
             return Err("repeats a list that other parts of the snapshot use");
         }
         Ok(())

@@ -6,22 +6,27 @@
 
 mod coverage;
 mod extract;
+mod members;
 mod rewind;
 mod settings;
 mod stacks;
 #[cfg(test)]
 mod tests;
 
-use super::pickle;
+use super::pickle::{self, Pickle, Pickles};
 use ingcap::{Capture, Event, Item, Note, Op, Process, Settings, Source, StackId, Writer};
+use members::Member;
 use rustc_hash::FxBuildHasher;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 use std::io::Read;
+use std::rc::Rc;
 
 /// A snapshot does not say which process it came from.
 const PID: u32 = 0;
+/// Each becomes a recording, and no more of those are read.
+const MAX_SNAPSHOTS: usize = super::MAX_RECORDINGS;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -68,11 +73,53 @@ impl Entry {
     }
 }
 
-/// Reads a pickled snapshot and gives the bytes of a capture.
-pub(crate) fn convert(reader: &mut dyn Read) -> Result<Vec<u8>, Error> {
-    let pickle = pickle::read(reader)?;
+/// A snapshot as a capture, or why it could not be made one.
+pub(crate) struct Converted {
+    /// The file's name, and where in the file it lies if there are several.
+    pub name: String,
+    pub capture: Result<Vec<u8>, Error>,
+}
+
+/// Reads every snapshot in a file. Gives at least one result.
+pub(crate) fn convert(name: &str, reader: &mut dyn Read) -> Vec<Converted> {
+    let mut all = Vec::new();
+    for (index, pickle) in Pickles::new(reader).enumerate() {
+        let dump = if index == 0 { String::new() } else { format!("#{}", index + 1) };
+        let members = pickle.as_ref().map_or(Vec::new(), members::members);
+        let refusal = match pickle {
+            Err(error) => error.into(),
+            Ok(_) if members.is_empty() => Error::NotASnapshot,
+            Ok(_) if all.len() + members.len() > MAX_SNAPSHOTS => {
+                Error::Malformed(format!("the file is over the limit of {MAX_SNAPSHOTS} snapshots"))
+            }
+            Ok(pickle) => {
+                // The pickle is most of the memory, so the last snapshot lets go of it early.
+                let (mut visited, shares) =
+                    (0, std::iter::repeat_n(Rc::new(pickle), members.len()));
+                for (member, pickle) in members.into_iter().zip(shares) {
+                    let rank = member.rank.or(members::rank_in(name));
+                    let member = Member { path: format!("{dump}{}", member.path), rank, ..member };
+                    let name = format!("{name}{}", member.path);
+                    let capture = capture(pickle, &member, &name, &mut visited);
+                    all.push(Converted { name, capture });
+                }
+                continue;
+            }
+        };
+        all.push(Converted { name: format!("{name}{dump}"), capture: Err(refusal) });
+        break;
+    }
+    all
+}
+
+fn capture(
+    pickle: Rc<Pickle>,
+    member: &Member,
+    name: &str,
+    visited: &mut u64,
+) -> Result<Vec<u8>, Error> {
     let mut stacks = stacks::Stacks::new(&pickle);
-    let mut devices = extract::devices(&pickle, &mut stacks)?;
+    let mut devices = extract::devices(&pickle, member.value, &mut stacks, visited)?;
 
     let first_times = devices.iter().filter_map(|d| d.trace.iter().find(|e| e.time_us != 0));
     let zero_us = first_times.map(|entry| entry.time_us).min();
@@ -82,14 +129,20 @@ pub(crate) fn convert(reader: &mut dyn Read) -> Result<Vec<u8>, Error> {
         writer: concat!("ingero-analyze ", env!("CARGO_PKG_VERSION")).into(),
         ..Capture::default()
     };
-    let mut writer = Writer::new(Vec::new(), identity(&devices), capture)?;
+    let mut writer = Writer::new(Vec::new(), identity(&devices, member), capture)?;
     let stack_ids = stacks.intern(&mut writer)?;
-    let settings = settings::recorded(&pickle);
+    let settings = settings::recorded(&pickle, member.value);
     drop(pickle);
 
     let starts: Vec<_> = devices.iter_mut().map(rewind::to_start).collect();
-    let mut notes =
-        vec![Note::Process(Process { pid: PID, backend: "native".into(), ..Process::default() })];
+    // A snapshot's file is all that tells it from its peers, and copies must not lose that.
+    let mut notes = vec![Note::Process(Process {
+        pid: PID,
+        name: name.rsplit(['/', '\\']).next().unwrap_or(name).into(),
+        environment: Vec::from_iter(member.rank.map(|rank| ("RANK".into(), rank.to_string()))),
+        backend: "native".into(),
+        ..Process::default()
+    })];
     notes.extend(coverage::notes(&devices, &starts, settings.is_some(), stack_ids.len() > 1));
     let settings = settings.or_else(|| settings::inferred(&devices));
     notes.extend(settings.map(|text| Note::Settings(Settings { pid: PID, text })));
@@ -133,9 +186,10 @@ fn in_time_order(devices: &[Device]) -> impl Iterator<Item = (usize, &Entry)> {
     })
 }
 
-/// The same snapshot always gets the same capture id, and different ones different ids.
-fn identity(devices: &[Device]) -> u64 {
-    devices.iter().fold(0_u64, |hash, device| {
+/// The same snapshot always gets the same capture id, and different ones different ids. Two
+/// ranks' snapshots may be equal in every figure.
+fn identity(devices: &[Device], member: &Member) -> u64 {
+    devices.iter().fold(FxBuildHasher.hash_one((member.rank, &member.path)), |hash, device| {
         let state = device.segments.iter().chain(&device.blocks).map(|e| (e.address, e.size, 0));
         let trace = device.trace.iter().map(|e| (e.address, e.size, e.time_us));
         state

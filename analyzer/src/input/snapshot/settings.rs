@@ -1,7 +1,7 @@
 //! The allocator settings behind a snapshot, as a settings string.
 
 use super::Device;
-use crate::input::pickle::Pickle;
+use crate::input::pickle::{Pickle, Value};
 use ingcap::Op;
 
 const EXPANDABLE: &str = "expandable_segments:True";
@@ -9,8 +9,8 @@ const MAX_TEXT_BYTES: usize = 2048;
 
 /// `allocator_settings` holds the string that was applied last, and the values in force. The
 /// values decide: an earlier string may have set them, or the platform may have refused one.
-pub(super) fn recorded(pickle: &Pickle) -> Option<String> {
-    let root = pickle.record(pickle.root)?;
+pub(super) fn recorded(pickle: &Pickle, snapshot: Value) -> Option<String> {
+    let root = pickle.record(snapshot)?;
     let settings = pickle.record(root.get(pickle.key("allocator_settings")))?;
     let field = |name: &str| settings.get(pickle.key(name));
     let last = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"]

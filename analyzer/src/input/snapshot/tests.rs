@@ -43,7 +43,7 @@ fn try_convert(snapshot: &Value) -> Result<Vec<u8>, Error> {
     let mut bytes = vec![0x80, 4];
     dump(snapshot, &mut bytes);
     bytes.push(b'.');
-    convert(&mut bytes.as_slice())
+    convert("test", &mut bytes.as_slice()).remove(0).capture
 }
 
 fn converted(snapshot: Value) -> Converted {

@@ -42,6 +42,11 @@ impl Display for Caveat {
         match self {
             Self::Lost { recording, loss } => write!(out, "{recording}: {loss}"),
             Self::Stated(detail) => out.write_str(detail),
+            Self::EndedBeforeWindow(recordings) => write!(
+                out,
+                "{} ended before the window that --since chose, and went unexamined.",
+                counted(*recordings as u64, "recording")
+            ),
             Self::OnlyCalls => {
                 out.write_str("Where no tensor events were recorded, only CUDA calls are shown.")
             }

@@ -5,6 +5,7 @@
 mod causes;
 mod caveats;
 pub(crate) mod fixes;
+pub(super) mod log;
 mod places;
 mod trials;
 mod verdict;
