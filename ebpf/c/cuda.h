@@ -6,8 +6,6 @@
 
 // A loop of failures wakes the recorder no oftener than NVML can be read.
 enum { SHORTAGE_INTERVAL_NS = 10 * 1000 * 1000 };
-// A library words a failure at once. This leaves time for its cleaning up and a wait for a CPU.
-enum { SAME_FAILURE_NS = 1000 * 1000 * 1000 };
 
 static __always_inline u64 return_address(struct registers *regs) {
 #if defined(TARGET_x86_64)

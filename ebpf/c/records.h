@@ -57,6 +57,8 @@ enum { ACTION_ALLOC = 0, ACTION_FREE_REQUESTED = 1, ACTION_FREE_COMPLETED = 2, A
 
 // CUDA's error, c10::DeviceType::CUDA, and the size of libstdc++'s string.
 enum { OUT_OF_MEMORY = 2, DEVICE_TYPE_CUDA = 1, STRING_BYTES = 32 };
+// A library words a failure at once. This leaves time for its cleaning up and a wait for a CPU.
+enum { SAME_FAILURE_NS = 1000 * 1000 * 1000 };
 
 enum { MAX_FRAMES = 256 };
 // Offsets that recorder/python/layout.c asserts for every version.

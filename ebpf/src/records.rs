@@ -50,6 +50,7 @@ pub const ACTION_OOM: u32 = 8;
 pub const OUT_OF_MEMORY: u32 = 2;
 pub const DEVICE_TYPE_CUDA: u32 = 1;
 pub const STRING_BYTES: u32 = 32;
+pub const SAME_FAILURE_NS: u32 = 1000 * 1000 * 1000;
 pub const MAX_FRAMES: u32 = 256;
 pub const OBJECT_TYPE: u32 = 8;
 pub const OBJECT_LENGTH: u32 = 16;

@@ -1,8 +1,9 @@
 //! Whether this node can record, and what to do if it cannot.
 
+use crate::cli::EngineChoice;
 use crate::discover::procfs;
 use crate::kernel::{self, Probes, Release};
-use crate::{gpus, status};
+use crate::{gpus, preload, status};
 use anyhow::{Result, anyhow, bail};
 use std::io::{IsTerminal, Write};
 use std::path::Path;
@@ -81,9 +82,33 @@ fn has_permission() -> Result<String> {
 const REQUIREMENTS: [fn() -> Result<String>; 4] =
     [kernel_is_new_enough, kernel_has_features, proc_is_ours, has_permission];
 
-/// Fails with the first thing that rules recording out.
-pub fn require() -> Result<()> {
+/// Fails with the first thing that rules eBPF out.
+pub fn require_ebpf() -> Result<()> {
     REQUIREMENTS.iter().try_for_each(|requirement| requirement().map(drop))
+}
+
+const WAY_OUT: &str =
+    "Without privilege, a job can be recorded from its start: ingero-record -- COMMAND";
+
+pub fn with_way_out(refusal: anyhow::Error) -> anyhow::Error {
+    anyhow!("{refusal:#}\n{WAY_OUT}")
+}
+
+/// Fails with the first thing that rules out every engine that may be used.
+pub fn require(engine: EngineChoice, runs_job: bool) -> Result<()> {
+    match (engine, runs_job) {
+        (EngineChoice::Preload, false) => {
+            bail!("the preload engine cannot join a running process or watch a node.\n{WAY_OUT}")
+        }
+        (EngineChoice::Preload | EngineChoice::Auto, true) => proc_is_ours().map(drop),
+        _ => require_ebpf().map_err(with_way_out),
+    }
+}
+
+fn preload_works() -> Result<String> {
+    proc_is_ours()?;
+    let library = preload::try_starting()?;
+    Ok(format!("a command can be recorded without privilege, through {}", library.display()))
 }
 
 /// Proves that probes load and attach, in a throwaway child.
@@ -137,33 +162,50 @@ fn has_nvml(library: Option<&Path>) -> Result<String> {
     Ok(format!("NVML lists {}", names.collect::<Vec<_>>().join(", ")))
 }
 
-/// The `check` command.
-pub fn report(nvml: Option<&Path>) -> ExitCode {
-    let mut required =
-        REQUIREMENTS.map(|requirement| requirement()).into_iter().collect::<Vec<_>>();
-    let mut under_seccomp = None;
+/// What eBPF requires, and what it can do without.
+fn ebpf_outcomes() -> (Vec<Result<String>>, Vec<Result<String>>) {
+    let mut required = Vec::from_iter(REQUIREMENTS.map(|requirement| requirement()));
+    let mut optional = Vec::new();
     if required.iter().all(Result::is_ok) {
         required.push(tried_probes().map(|probes| {
-            under_seccomp = Some(return_probes_are_safe(probes.return_probes_survive_seccomp));
+            let under_seccomp = return_probes_are_safe(probes.return_probes_survive_seccomp);
+            optional = vec![sees_other_users(), sees_whole_node(), under_seccomp];
             format!("the probes load, and attach through {}", probes.attachment_name())
         }));
     }
-    let can_record = required.iter().all(Result::is_ok);
-    let optional = [sees_other_users(), sees_whole_node()].into_iter().chain(under_seccomp);
-    let optional = optional.chain([has_pressure(), has_nvml(nvml)]);
+    (required, optional)
+}
 
+fn line(outcome: Result<String>, is_required: bool) -> String {
+    let (label, code) = match (&outcome, is_required) {
+        (Ok(_), _) => ("ok  ", 32),
+        (Err(_), true) => ("FAIL", 31),
+        (Err(_), false) => ("note", 33),
+    };
     let colour = std::io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let mut text = String::new();
-    let required = required.into_iter().map(|outcome| (outcome, ("FAIL", 31)));
-    for (outcome, failure) in required.chain(optional.map(|outcome| (outcome, ("note", 33)))) {
-        let (label, code) = if outcome.is_ok() { ("ok  ", 32) } else { failure };
-        let label = if colour { format!("\x1b[{code}m{label}\x1b[0m") } else { label.into() };
-        let detail = outcome.unwrap_or_else(|error| format!("{error:#}"));
-        text += &format!("{label}  {}\n", detail.replace('\n', "\n      "));
-    }
-    text +=
-        if can_record { "\nThis node can record.\n" } else { "\nThis node cannot record yet.\n" };
+    let label = if colour { format!("\x1b[{code}m{label}\x1b[0m") } else { label.into() };
+    let detail = outcome.unwrap_or_else(|error| format!("{error:#}"));
+    format!("{label}  {}\n", detail.replace('\n', "\n      "))
+}
+
+/// The `check` command.
+pub fn report(engine: EngineChoice, nvml: Option<&Path>) -> ExitCode {
+    let (ebpf, mut optional) =
+        (engine != EngineChoice::Preload).then(ebpf_outcomes).unwrap_or_default();
+    let preload = Vec::from_iter((engine != EngineChoice::Ebpf).then(preload_works));
+    let works = |all: &[Result<String>]| !all.is_empty() && all.iter().all(Result::is_ok);
+    let (has_ebpf, has_preload) = (works(&ebpf), works(&preload));
+    let can_record = has_ebpf || has_preload;
+
+    optional.extend([has_pressure(), has_nvml(nvml)]);
+    let required = ebpf.into_iter().chain(preload).map(|outcome| line(outcome, !can_record));
+    let mut text: String = required.chain(optional.into_iter().map(|it| line(it, false))).collect();
+    text += match (has_ebpf, has_preload) {
+        (true, _) => "\nThis node can record.\n",
+        (false, true) => "\nThis node can record a command: ingero-record -- COMMAND\n",
+        (false, false) => "\nThis node cannot record yet.\n",
+    };
     let _ = std::io::stdout().write_all(text.as_bytes());
     if can_record { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 const EXAMPLES: &str = "\
 Examples:
-  Run a job and record it. It runs as you, with your environment:
+  Run a job and record it:
+    ingero-record -o capture.ingcap -- python train.py
+  The same through eBPF, which loads nothing into the job. It runs as you, with your environment:
     sudo \"$(which ingero-record)\" -o capture.ingcap -- python train.py
   Attach to a running job for ten minutes:
     sudo ingero-record --pid 4242 --duration 10m
@@ -17,11 +19,11 @@ Examples:
   Then, on any machine:
     ingero-analyze explain capture.ingcap";
 
-/// Records the GPU memory events of an unmodified job through eBPF.
+/// Records the GPU memory events of an unmodified job.
 ///
 /// With COMMAND it records that command and its children, and exits as the command did. With
 /// --pid it records a running process and its children. With neither it records the whole node
-/// until Ctrl-C or SIGTERM.
+/// until Ctrl-C or SIGTERM. Those two need eBPF, and so root.
 #[derive(Debug, Parser)]
 #[command(name = "ingero-record", version, after_help = EXAMPLES)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
@@ -38,6 +40,10 @@ pub struct Cli {
     #[arg(short, long, conflicts_with = "command")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pid: Option<u32>,
+
+    /// How to watch the job
+    #[arg(long, value_enum, default_value_t = EngineChoice::Auto)]
+    pub engine: EngineChoice,
 
     /// What to record
     #[arg(long, value_enum, default_value_t = Level::Tensor)]
@@ -64,12 +70,12 @@ pub struct Cli {
     #[arg(long, value_name = "NAME|UID")]
     pub user: Option<String>,
 
-    /// Never pause COMMAND while probes are attached to a library that it has just loaded. Its
+    /// Never pause COMMAND while eBPF probes are attached to a library that it has just loaded. Its
     /// first events may then be missed
     #[arg(long)]
     pub no_pause: bool,
 
-    /// The kernel's buffer for events. Raise it if events are lost
+    /// The buffer for events. Raise it if events are lost
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_buffer)]
     pub buffer: u32,
 
@@ -94,12 +100,26 @@ pub struct Cli {
 pub enum Action {
     /// Say whether this node can record, and if not, what to do
     Check {
+        /// The engine that has to work
+        #[arg(long, value_enum, default_value_t = EngineChoice::Auto)]
+        engine: EngineChoice,
+
         /// The NVML library, where the system does not find it
         #[arg(long, value_name = "PATH")]
         nvml: Option<PathBuf>,
     },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum EngineChoice {
+    /// eBPF where it is allowed, and otherwise preload
+    Auto,
+    /// From the kernel. It needs root, and loads nothing into the job
+    Ebpf,
+    /// Through a small library in the job. It needs no privilege, but only records a COMMAND
+    Preload,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -18,6 +18,7 @@ mod engine;
 mod gpus;
 mod job;
 mod kernel;
+mod preload;
 mod session;
 mod status;
 mod store;
@@ -35,7 +36,7 @@ pub fn run() -> ExitCode {
     }
     let cli = Cli::parse_or_exit();
     let outcome = match &cli.action {
-        Some(Action::Check { nvml }) => Ok(check::report(nvml.as_deref())),
+        Some(Action::Check { engine, nvml }) => Ok(check::report(*engine, nvml.as_deref())),
         Some(Action::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), "ingero-record", &mut script);

@@ -1,7 +1,7 @@
 //! One recording, from loading the probes to the closing summary.
 
 use crate::check;
-use crate::cli::Cli;
+use crate::cli::{Cli, EngineChoice};
 use crate::discover;
 use crate::drain::{self, Mailbox, Message, SharedProgress};
 use crate::engine::{self, Engine, Feed, Scope};
@@ -9,6 +9,7 @@ use crate::gpus::Sampler;
 use crate::job::keeper::{self, Role};
 use crate::job::{self, Environment, Job, Owner, Signals};
 use crate::kernel;
+use crate::preload;
 use crate::status;
 use crate::store::{self, SizeReached, Store};
 use anyhow::{Result, bail};
@@ -39,7 +40,7 @@ pub fn record(cli: &Cli) -> Result<ExitCode> {
              of its own: -o >(COMMAND), or one made by mkfifo"
         );
     }
-    check::require()?;
+    check::require(cli.engine, scope(cli) == Scope::Job)?;
     if let Some(pid) = cli.pid {
         discover::require_process(pid)?;
     }
@@ -101,11 +102,26 @@ fn scope(cli: &Cli) -> Scope {
 fn start_engine(
     cli: &Cli,
     scope: Scope,
+    owner: Option<&Owner>,
+    environment: &Environment,
     mailbox: Mailbox,
 ) -> Result<(Box<dyn Engine>, Box<dyn Feed>)> {
     let may_pause = scope == Scope::Job && !cli.no_pause;
     let options = discover::Options { level: cli.level, stacks: !cli.no_stack, may_pause };
-    engine::ebpf::start(scope, options, cli.buffer, mailbox)
+    let ebpf = || engine::ebpf::start(scope, options, cli.buffer, mailbox.clone());
+    let preload = || preload::start(options, cli.buffer, owner, environment, mailbox.clone());
+    match cli.engine {
+        EngineChoice::Preload => preload(),
+        EngineChoice::Auto if scope == Scope::Job => {
+            check::require_ebpf().and_then(|()| ebpf()).or_else(|_| {
+                if !cli.quiet {
+                    status::say("eBPF is not available here, so the job is recorded through a preloaded library");
+                }
+                preload()
+            })
+        }
+        _ => ebpf().map_err(check::with_way_out),
+    }
 }
 
 fn writer_died() -> io::Error {
@@ -153,7 +169,7 @@ impl<'a> Session<'a> {
         let shared = progress.clone();
         let is_wanted = move || scope != Scope::Node || shared.gpu_is_in_use();
         let sampler = Sampler::start(cli.nvml.clone(), mailbox.clone(), is_wanted);
-        let (mut engine, feed) = start_engine(cli, scope, mailbox.clone())?;
+        let (mut engine, feed) = start_engine(cli, scope, owner, &environment, mailbox.clone())?;
 
         let zero = kernel::monotonic_ns();
         let (finished, drained) = oneshot::channel();
@@ -235,7 +251,8 @@ impl<'a> Session<'a> {
             return Ok(job::ends_recording(received));
         };
         // Once the job has been waited for, its pid may be another process's.
-        if job.status()?.is_some() {
+        if let Some(status) = job.status()? {
+            self.engine.job_ended(status);
             return Ok(true);
         }
         job::forward(job.pid(), received);

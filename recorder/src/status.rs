@@ -1,5 +1,6 @@
 //! What the recorder says. It all goes to standard error, since standard output is the job's.
 
+use ingcap::Missing;
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 use std::path::Path;
@@ -14,6 +15,9 @@ static SPEAKER: Mutex<Option<(SyncSender<String>, JoinHandle<()>)>> = Mutex::new
 /// Messages beyond this many are dropped while nobody reads standard error.
 const BACKLOG: usize = 1024;
 const CLEAR_LINE: &str = "\r\x1b[K";
+/// A line that wrapped on a narrow terminal could not be drawn over.
+const NO_WRAP: &str = "\x1b[?7l";
+const WRAP: &str = "\x1b[?7h";
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Progress {
@@ -23,6 +27,14 @@ pub struct Progress {
     pub processes: u64,
     pub ooms: u64,
     pub lost: u64,
+    /// What PyTorch's allocators hold now, over all processes and GPUs.
+    pub held: Held,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Held {
+    pub live: u64,
+    pub reserved: u64,
 }
 
 // Unlike `eprint!`, this does not panic once the terminal has gone.
@@ -58,17 +70,33 @@ pub fn say(message: impl Display) {
     write(format!("{clear}ingero-record: {message}\n"));
 }
 
+/// Says at once what a user would not want to learn only after a long run.
+pub fn say_gap(pid: u32, missing: Missing, detail: &str) {
+    if matches!(missing, Missing::Calls | Missing::Tensors | Missing::Stacks) {
+        say(format_args!("process {pid}: {}", detail.replace(char::is_control, "?")));
+    }
+}
+
 pub fn can_redraw() -> bool {
     std::io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
+fn live_line(progress: Progress, seconds: u64) -> String {
+    let clock = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    match progress.held {
+        Held { reserved: 0, .. } => format!("{clock}  {progress}"),
+        Held { live, reserved } => {
+            format!("{clock}  {} live, {} reserved; {progress}", size(live), size(reserved))
+        }
+    }
+}
+
 pub fn show_live(progress: Progress, elapsed: Duration) {
     let seconds = elapsed.as_secs();
-    let line =
-        format!("{}:{:02}:{:02}  {progress}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    let line = live_line(progress, seconds);
     if can_redraw() {
         LINE_IS_OPEN.store(true, Ordering::Relaxed);
-        write(format!("{CLEAR_LINE}{line}"));
+        write(format!("{CLEAR_LINE}{NO_WRAP}{line}{WRAP}"));
     } else if seconds % 10 == 1 {
         say(line);
     }
@@ -89,7 +117,7 @@ pub fn show_summary(progress: Progress, path: &Path, all_written: bool) {
 
 impl Display for Progress {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { events, bytes, processes, ooms, lost } = *self;
+        let Self { events, bytes, processes, ooms, lost, .. } = *self;
         let (event_end, process_end) = (plural(events, "s"), plural(processes, "es"));
         write!(out, "{events} event{event_end} from {processes} process{process_end}, ")?;
         write!(out, "{}, {ooms} OOM{}, {lost} lost", size(bytes), plural(ooms, "s"))

@@ -4,7 +4,7 @@ use super::procfs::{self, Mapping};
 use super::python::{self, Layout};
 use super::{Options, View, cuda, torch};
 use crate::cli::Level;
-use crate::drain::{Details, Mailbox, Message};
+use crate::drain::{Details, Environ, Mailbox, Message};
 use crate::kernel::{Link, Point, Probes, Release};
 use crate::status;
 use anyhow::{Result, bail};
@@ -17,10 +17,6 @@ use std::fs::File;
 const MAX_LIBRARIES: usize = 32;
 /// Looks, a second apart, at an interpreter that the loader has yet to relocate.
 const MAX_RETRIES: u32 = 5;
-
-pub fn is_allocator(name: &str) -> bool {
-    name.starts_with("libc10_cuda.so") || name.starts_with("libc10_cuda-")
-}
 
 fn is_core(name: &str) -> bool {
     name.starts_with("libc10.so") || name.starts_with("libc10-")
@@ -93,7 +89,7 @@ impl Inspection<'_> {
         let refused =
             mappings.as_ref().is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied);
         let mappings = mappings.unwrap_or_default();
-        let allocator = mappings.iter().find(|it| is_allocator(it.name()));
+        let allocator = mappings.iter().find(|it| torch::is_allocator(it.name()));
         let libraries: Vec<_> = mappings.iter().filter(|it| cuda::is_library(it.name())).collect();
         let uses_gpu = allocator.is_some() || !libraries.is_empty();
 
@@ -153,7 +149,7 @@ impl Inspection<'_> {
             },
             host_pid: self.process.host_pid,
             gpu_minors: procfs::gpu_minors(pid),
-            environ: self.target.program.environ,
+            environ: self.target.program.environ.map_or(Environ::Unknown, Environ::At),
             layout,
             view,
             mappings: mappings.clone(),
@@ -201,13 +197,7 @@ impl Inspection<'_> {
                 continue;
             }
             said.push(detail.clone());
-            if matches!(missing, Missing::Calls | Missing::Tensors | Missing::Stacks) {
-                status::say(format_args!(
-                    "process {}: {}",
-                    self.pid,
-                    detail.replace(char::is_control, "?")
-                ));
-            }
+            status::say_gap(self.pid, missing, &detail);
             self.mailbox.send(Message::Note(Note::Coverage(Coverage {
                 pid: self.pid,
                 missing,
@@ -240,8 +230,7 @@ impl Inspection<'_> {
             Ok(walker.layout)
         });
         if let Err(error) = &layout {
-            let detail =
-                format!("Python {} was recorded without stacks: {error:#}.", python.version);
+            let detail = python::without_stacks(&python.version, &format!("{error:#}"));
             gaps.push((Missing::Stacks, detail));
         }
         self.target.program.python = Some((python.version, layout.ok()));
@@ -303,10 +292,7 @@ impl Inspection<'_> {
             }
         }
         if is_stripped {
-            let detail = "This PyTorch build is stripped of symbols. Tensors were seen through the \
-                          profiler's hooks and segments through CUDA calls, so requested sizes, \
-                          streams, pools, pending frees and the memory fraction are unknown.";
-            gaps.push((Missing::Pools, detail.into()));
+            gaps.push((Missing::Pools, torch::seen_through_profiler(torch::STRIPPED)));
         }
         let shows = Missing::Tensors;
         plans.push(Plan {

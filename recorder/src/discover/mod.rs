@@ -5,7 +5,7 @@ mod elf;
 mod inspect;
 pub mod procfs;
 pub mod python;
-mod torch;
+pub mod torch;
 mod x86;
 
 pub use torch::View;
@@ -47,7 +47,7 @@ pub struct Watcher {
 }
 
 fn has_gpu_library(pid: u32) -> bool {
-    let is_gpu = |name: &str| cuda::is_library(name) || inspect::is_allocator(name);
+    let is_gpu = |name: &str| cuda::is_library(name) || torch::is_allocator(name);
     procfs::mappings(pid).is_ok_and(|mappings| mappings.iter().any(|it| is_gpu(it.name())))
 }
 

@@ -15,10 +15,10 @@ const MAX_MAPPINGS: usize = 8192;
 const MAX_ENTRIES: usize = 4096;
 const MAX_VARIABLE_BYTES: usize = 1024;
 /// As many as the format keeps.
-const MAX_ARGUMENTS: usize = 256;
+pub const MAX_ARGUMENTS: usize = 256;
 
 /// The only variables that reach a capture, since captures get posted in public.
-const ALLOWED_VARIABLES: [&str; 21] = [
+pub const ALLOWED_VARIABLES: [&str; 21] = [
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
     "PYTORCH_NO_CUDA_MEMORY_CACHING",
@@ -162,6 +162,12 @@ pub fn status_field(pid: u32, name: &str) -> Option<String> {
     Some(value.trim().into())
 }
 
+/// Whether a process or thread is no more. A leader that ends first is a zombie while the rest run.
+pub fn has_ended(pid: u32) -> bool {
+    let is_alone = || status_field(pid, "Threads").is_none_or(|count| count == "1");
+    status_field(pid, "State").is_none_or(|state| state.starts_with(['Z', 'X']) && is_alone())
+}
+
 pub fn parent(pid: u32) -> Option<u32> {
     status_field(pid, "PPid")?.parse().ok()
 }
@@ -219,7 +225,7 @@ fn gpu_minor(name: &str) -> Option<u32> {
     name.strip_prefix("nvidia")?.parse().ok()
 }
 
-fn allowed(entry: &str) -> Option<(String, String)> {
+pub fn allowed(entry: &str) -> Option<(String, String)> {
     let (name, value) = entry.split_once('=')?;
     ALLOWED_VARIABLES.contains(&name).then(|| (name.into(), value.into()))
 }

@@ -9,7 +9,17 @@ use std::fs::File;
 const LAYOUTS: &str = include_str!("../../python/layouts.tsv");
 /// From 3.13 `_PyRuntime` begins with a table of offsets for debuggers. These are places in it.
 const DEBUG_INTERPRETERS_HEAD: u64 = 40;
-const DEBUG_THREADS_HEAD: u64 = 72;
+pub const DEBUG_THREADS_HEAD: u64 = 72;
+
+// Why frames cannot be read.
+pub const UNKNOWN_VERSION: &str = "only versions 3.10 to 3.14 are known";
+pub const FREE_THREADED: &str = "free-threaded builds are not known";
+pub const TRACES_REFERENCES: &str = "builds that trace references are not known";
+pub const ODD_LAYOUT: &str = "this build's layout differs from its release's";
+
+pub fn without_stacks(version: &str, reason: &str) -> String {
+    format!("Python {version} was recorded without stacks: {reason}.")
+}
 
 /// One row of the table.
 #[derive(Debug, Clone, Copy)]
@@ -32,7 +42,7 @@ impl Layout {
         cell.parse().unwrap_or(abi::ABSENT as u16)
     }
 
-    fn for_probes(&self, main_interpreter: u64, code_type: u64) -> abi::Interpreter {
+    pub fn for_probes(&self, main_interpreter: u64, code_type: u64) -> abi::Interpreter {
         // 3.10 has a four-byte index where later versions have a pointer.
         let instruction_end = self.get("frame_instruction") + if self.minor == 10 { 4 } else { 8 };
         let owner_end = self.get("frame_owner").checked_add(1).unwrap_or(0);
@@ -163,12 +173,12 @@ fn walker(
     elf: &Elf,
     minor: Option<u8>,
 ) -> Result<(Layout, abi::Interpreter, Option<Point>), &'static str> {
-    let layout = minor.and_then(Layout::of).ok_or("only versions 3.10 to 3.14 are known")?;
+    let layout = minor.and_then(Layout::of).ok_or(UNKNOWN_VERSION)?;
     if elf.symbol("_Py_DecRefShared").is_some() {
-        return Err("free-threaded builds are not known");
+        return Err(FREE_THREADED);
     }
     if elf.symbol("_Py_ForgetReference").is_some() && layout.minor < 13 {
-        return Err("builds that trace references are not known");
+        return Err(TRACES_REFERENCES);
     }
     let addresses = variable(pid, files, "_PyRuntime").zip(variable(pid, files, "PyCode_Type"));
     let (runtime, code_type) = addresses.ok_or("it does not export its state")?;
@@ -181,8 +191,7 @@ fn walker(
         // The table has grown between patch releases, which moves what follows it.
         let head = entry(DEBUG_INTERPRETERS_HEAD)
             .filter(|_| entry(DEBUG_THREADS_HEAD) == Some(layout.get("threads_head").into()));
-        main_interpreter =
-            head.ok_or("this build's layout differs from its release's")?.wrapping_add(8);
+        main_interpreter = head.ok_or(ODD_LAYOUT)?.wrapping_add(8);
     }
 
     let code_freed = || {

@@ -8,14 +8,35 @@ use ingero_probes as abi;
 use std::fs::File;
 
 // Parts of mangled names that have held from PyTorch 2.4 to 2.16.
-const DEVICE: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22DeviceCachingAllocator";
-const NATIVE: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator";
-const ASYNC: &str = "_ZN3c104cuda20CUDACachingAllocator15CudaMallocAsync24CudaMallocAsyncAllocator";
-const TRACE_ARGUMENTS: &str = "ActionEmmP11CUstream_sta";
-const POOL_ID: &str = "St4pairIyyE";
-const PARSE_ARGS: &str = "AllocatorConfig9parseArgsE";
-const USAGE: &str = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
-const USAGE_OOM: &str = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
+pub const DEVICE: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22DeviceCachingAllocator";
+pub const NATIVE: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator";
+pub const ASYNC: &str =
+    "_ZN3c104cuda20CUDACachingAllocator15CudaMallocAsync24CudaMallocAsyncAllocator";
+pub const TRACE_ARGUMENTS: &str = "ActionEmmP11CUstream_sta";
+pub const POOL_ID: &str = "St4pairIyyE";
+pub const PARSE_ARGS: &str = "AllocatorConfig9parseArgsE";
+pub const USAGE: &str = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
+pub const USAGE_OOM: &str = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
+pub const INIT: &str = "4initEi";
+pub const RECORD_TRACE: &str = "12record_traceE";
+pub const SET_FRACTION: &str = "17setMemoryFractionEda";
+pub const NATIVE_CALLS: [(&str, u32); 5] = [
+    ("10emptyCacheE", abi::PROBE_EMPTY_CACHE),
+    ("19beginAllocateToPoolEaSt4pairIyyE", abi::PROBE_POOL_HOLD),
+    ("18createOrIncrefPoolEaSt4pairIyyE", abi::PROBE_POOL_HOLD),
+    ("25ensureExistsAndIncrefPoolEaSt4pairIyyE", abi::PROBE_POOL_HOLD),
+    ("11releasePoolEaSt4pairIyyE", abi::PROBE_POOL_RELEASE),
+];
+/// How the parameter of `parseArgs` begins.
+pub const SETTINGS_FORMS: [(&str, u32); 4] = [
+    ("PKc", abi::SETTINGS_CHARS),
+    ("RKSs", abi::SETTINGS_STRING),
+    ("RKNSt7__cxx1112basic_string", abi::SETTINGS_STRING),
+    ("RKSt8optionalINSt7__cxx11", abi::SETTINGS_OPTIONAL),
+];
+/// How the name of the allocator's library begins.
+pub const ALLOCATOR_FILES: [&str; 2] = ["libc10_cuda.so", "libc10_cuda-"];
+pub const STRIPPED: &str = "is stripped of symbols";
 
 /// The allocator has under a megabyte of code, which calls `record_trace` in about a dozen places.
 /// Far beyond that it is not the code that we know, and reading it would prolong a pause.
@@ -59,6 +80,19 @@ pub struct Core {
     pub usage_oom: Option<u64>,
 }
 
+pub fn is_allocator(name: &str) -> bool {
+    ALLOCATOR_FILES.iter().any(|start| name.starts_with(start))
+}
+
+/// The note for [`View::Stripped`].
+pub fn seen_through_profiler(cause: &str) -> String {
+    format!(
+        "This PyTorch build {cause}. Tensors were seen through the profiler's hooks and segments \
+         through CUDA calls, so requested sizes, streams, pools, pending frees and the memory \
+         fraction are unknown."
+    )
+}
+
 /// The compiler may change the arguments of a copy, such as `name.isra.0`, so copies are left out.
 fn method<'a>(elf: &'a Elf, class: &str, name: &str) -> Option<&'a Symbol> {
     elf.symbols.iter().find(|symbol| {
@@ -79,10 +113,10 @@ pub fn allocator(file: &File) -> Result<Allocator> {
     let mut setup = Vec::from_iter(settings(&elf));
     // Until the two were joined, its own parser took an environment variable that might be unset.
     let shares_settings = setup.iter().all(|parser| parser.detail == abi::SETTINGS_STRING);
-    setup.extend(at_entry(&elf, method(&elf, ASYNC, "4initEi"), abi::PROBE_ASYNC_BACKEND, 0));
+    setup.extend(at_entry(&elf, method(&elf, ASYNC, INIT), abi::PROBE_ASYNC_BACKEND, 0));
     setup.extend([NATIVE, ASYNC].into_iter().filter_map(|class| fraction(&elf, class)));
 
-    let record_trace = method(&elf, DEVICE, "12record_traceE");
+    let record_trace = method(&elf, DEVICE, RECORD_TRACE);
     let Some(record_trace) = record_trace.filter(|it| it.name.contains(TRACE_ARGUMENTS)) else {
         return Ok(Allocator { trace: Vec::new(), setup, shares_settings, view: View::Stripped });
     };
@@ -96,13 +130,7 @@ pub fn allocator(file: &File) -> Result<Allocator> {
             pool(abi::POOL_AT_ENTRY),
         ))
     });
-    for (name, probe) in [
-        ("10emptyCacheE", abi::PROBE_EMPTY_CACHE),
-        ("19beginAllocateToPoolEaSt4pairIyyE", abi::PROBE_POOL_HOLD),
-        ("18createOrIncrefPoolEaSt4pairIyyE", abi::PROBE_POOL_HOLD),
-        ("25ensureExistsAndIncrefPoolEaSt4pairIyyE", abi::PROBE_POOL_HOLD),
-        ("11releasePoolEaSt4pairIyyE", abi::PROBE_POOL_RELEASE),
-    ] {
+    for (name, probe) in NATIVE_CALLS {
         trace.extend(at_entry(&elf, method(&elf, NATIVE, name), probe, 0));
     }
     Ok(Allocator {
@@ -155,7 +183,7 @@ fn call_sites(elf: &Elf, record_trace: &Symbol, pool: u32) -> Option<Vec<Point>>
 }
 
 fn fraction(elf: &Elf, class: &str) -> Option<Point> {
-    let function = method(elf, class, "17setMemoryFractionEda")?;
+    let function = method(elf, class, SET_FRACTION)?;
     let spilled = || {
         let code = elf.bytes(function.address, function.size.min(PROLOGUE_BYTES))?;
         let spill = x86::first_float_spill(&code, function.address)?;
@@ -171,13 +199,9 @@ fn settings(elf: &Elf) -> Option<Point> {
     let is_parser =
         |it: &&Symbol| it.is_function && it.name.starts_with("_ZN3c10") && !it.name.contains('.');
     elf.symbols.iter().filter(is_parser).find_map(|symbol| {
-        let form = match symbol.name.split_once(PARSE_ARGS)?.1 {
-            "PKc" => abi::SETTINGS_CHARS,
-            "RKSs" => abi::SETTINGS_STRING,
-            rest if rest.starts_with("RKNSt7__cxx1112basic_string") => abi::SETTINGS_STRING,
-            rest if rest.starts_with("RKSt8optionalINSt7__cxx11") => abi::SETTINGS_OPTIONAL,
-            _ => return None,
-        };
+        let (_, parameter) = symbol.name.split_once(PARSE_ARGS)?;
+        let (_, form) =
+            SETTINGS_FORMS.into_iter().find(|(start, _)| parameter.starts_with(start))?;
         at_entry(elf, Some(symbol), abi::PROBE_SETTINGS, form)
     })
 }

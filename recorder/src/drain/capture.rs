@@ -144,6 +144,9 @@ impl Capture {
             self.before_first_event(event)?;
         }
         self.progress.events += 1;
+        if let Some(process) = self.processes.get_mut(&event.pid) {
+            process.held.apply(event);
+        }
         if event.op == Op::Oom {
             self.incident();
         }
@@ -199,7 +202,8 @@ impl Capture {
     }
 
     pub fn progress(&self) -> Progress {
-        Progress { bytes: self.store.bytes_kept(), ..self.progress }
+        let held = super::held::total(self.processes.values().map(|process| &process.held));
+        Progress { bytes: self.store.bytes_kept(), held, ..self.progress }
     }
 
     pub fn store(&self) -> Store {

@@ -4,13 +4,14 @@ mod allocator;
 mod calls;
 mod capture;
 mod devices;
+mod held;
 mod host;
 mod libraries;
 mod lines;
 mod processes;
 mod stacks;
 
-pub use processes::Details;
+pub use processes::{Details, Environ};
 
 use crate::engine::Feed;
 use crate::gpus;
@@ -25,7 +26,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-pub use capture::{Setup, read};
+pub use capture::{Setup, read, text};
 
 /// At a million events a second, the default ring takes about 180 ms to fill. Both are well within it.
 const BUSY_SLEEP: Duration = Duration::from_millis(5);
@@ -43,6 +44,8 @@ pub enum Message {
     Note(Note),
     /// A process has ended, whether or not its exit record found room in the ring.
     Gone(u32),
+    /// The same, from an engine that has no exit records.
+    Exit(ingcap::Exit),
     Gpus(Vec<gpus::Identity>),
     Sample(ingcap::GpuSample),
     Stop,
@@ -176,6 +179,9 @@ impl Drain {
             let header: abi::Header = capture::read(&record);
             self.deliver(header.time)?;
             if !self.stopped {
+                for message in self.feed.messages_in(&header, &record) {
+                    accept(&mut self.capture, header.time, message)?;
+                }
                 self.capture.record(&header, &record)?;
             }
             count += 1;
@@ -205,17 +211,26 @@ impl Drain {
 /// Hands over the messages sent up to `time`. Gives whether one of them was to stop.
 fn deliver(inbox: &mut Inbox, capture: &mut Capture, time: u64) -> io::Result<bool> {
     while let Some((sent, message)) = inbox.next_before(time) {
-        match message {
-            Message::Stop => return Ok(true),
-            Message::Details(details) => capture.describe(sent, *details)?,
-            Message::Note(Note::Coverage(gap)) => {
-                capture.coverage(gap.pid, gap.missing, &gap.detail)?
-            }
-            Message::Note(note) => capture.note(sent, note)?,
-            Message::Gone(pid) => capture.exit(sent, ingcap::Exit { pid, ..Default::default() })?,
-            Message::Gpus(gpus) => capture.gpus_found(sent, gpus)?,
-            Message::Sample(sample) => capture.gpu_sample(sent, sample)?,
+        if accept(capture, sent, message)? {
+            return Ok(true);
         }
+    }
+    Ok(false)
+}
+
+/// Gives whether the message was to stop.
+fn accept(capture: &mut Capture, sent: u64, message: Message) -> io::Result<bool> {
+    match message {
+        Message::Stop => return Ok(true),
+        Message::Details(details) => capture.describe(sent, *details)?,
+        Message::Note(Note::Coverage(gap)) => {
+            capture.coverage(gap.pid, gap.missing, &gap.detail)?
+        }
+        Message::Note(note) => capture.note(sent, note)?,
+        Message::Gone(pid) => capture.exit(sent, ingcap::Exit { pid, ..Default::default() })?,
+        Message::Exit(exit) => capture.exit(sent, exit)?,
+        Message::Gpus(gpus) => capture.gpus_found(sent, gpus)?,
+        Message::Sample(sample) => capture.gpu_sample(sent, sample)?,
     }
     Ok(false)
 }

@@ -13,14 +13,23 @@ use std::io;
 /// Enough to cover those that end during one look at a process, whose findings then come too late.
 const MAX_ENDED: usize = 256;
 
+/// Where a process's variables are to be had as they stand at its first event.
+#[derive(Default)]
+pub enum Environ {
+    #[default]
+    Unknown,
+    /// The address of its `environ`.
+    At(u64),
+    Copied(Vec<(String, String)>),
+}
+
 /// What a look at a process found.
 pub struct Details {
     pub process: Process,
     /// Its pid in the kernel's own namespace, or 0.
     pub host_pid: u32,
     pub gpu_minors: Vec<u32>,
-    /// The address of its `environ`.
-    pub environ: Option<u64>,
+    pub environ: Environ,
     pub layout: Option<Layout>,
     pub view: View,
     pub mappings: Vec<Mapping>,
@@ -47,7 +56,8 @@ pub struct Tracked {
     pub reserved: Option<u64>,
     pub free_bytes: u64,
     pub settings: Option<String>,
-    environ: Option<u64>,
+    pub held: super::held::Devices,
+    environ: Environ,
 }
 
 impl Tracked {
@@ -151,8 +161,11 @@ impl Capture {
         let at_launch = at_launch.map(|process| process.settings_in_environment().to_owned());
         self.update(time, pid, |process| {
             process.has_events = true;
-            let current =
-                process.environ.and_then(|environ| Memory::open(pid)?.environment(environ));
+            let current = match std::mem::take(&mut process.environ) {
+                Environ::Unknown => None,
+                Environ::At(address) => Memory::open(pid).and_then(|it| it.environment(address)),
+                Environ::Copied(variables) => Some(variables),
+            };
             if let Some(current) = current {
                 process.note.environment = current;
             }

@@ -6,10 +6,11 @@
 
 pub mod ebpf;
 
+use crate::drain::Message;
 use anyhow::Result;
 use ingero_probes as abi;
 use std::os::fd::BorrowedFd;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 /// What a recording covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,6 +42,9 @@ pub trait Engine {
     /// Whether any process of the scope is left.
     fn follows_any(&self) -> bool;
 
+    /// Called once the job has been waited for, while the drain still runs.
+    fn job_ended(&mut self, _status: ExitStatus) {}
+
     /// Lets go of every process. The job may run on.
     fn stop(self: Box<Self>);
 }
@@ -48,6 +52,12 @@ pub trait Engine {
 pub trait Feed: Send {
     /// Replaces `record` with the oldest one not yet taken, or gives false if there is none.
     fn next(&mut self, record: &mut Vec<u8>) -> bool;
+
+    /// What the drain is to be told before it takes a record, from an engine whose processes
+    /// describe themselves.
+    fn messages_in(&mut self, _header: &abi::Header, _record: &[u8]) -> Vec<Message> {
+        Vec::new()
+    }
 
     /// Running counts of what was dropped, if they can be read just now.
     fn counters(&mut self) -> Option<abi::Counters>;

@@ -92,6 +92,12 @@ impl Lab {
     pub fn recorder(&self, options: &[&str]) -> Command {
         let mut command = self.command(program("ingero-record"));
         command.args(options);
+        // CI runs the tests of a command's recording once more, with this set to `preload`.
+        if let Ok(engine) = std::env::var("INGERO_TEST_ENGINE")
+            && !options.iter().any(|option| ["--engine", "--pid"].contains(option))
+        {
+            command.args(["--engine", &engine]);
+        }
         if !options.contains(&"-o") {
             command.args(["-o", "run.ingcap"]);
         }

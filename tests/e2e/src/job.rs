@@ -58,7 +58,7 @@ fn the_readmes_command_keeps_the_users_identity_and_environment() {
 #[ignore = "needs root"]
 fn without_permission_it_says_what_is_missing_and_runs_nothing() {
     let lab = users_lab();
-    for command in ["-o run.ingcap -- touch ran", "check"] {
+    for command in ["--engine ebpf -o run.ingcap -- touch ran", "check --engine ebpf"] {
         let line = format!("{AS_NOBODY} bin/ingero-record {command} 2>&1; echo $?");
         let said = output_of(lab.command("sh").args(["-c", &line]));
         assert!(

@@ -10,5 +10,6 @@ mod job;
 mod modes;
 mod nodes;
 mod pauses;
+mod preload;
 mod stacks;
 mod verdicts;

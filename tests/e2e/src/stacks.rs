@@ -86,9 +86,8 @@ fn conda_python_of_an_unknown_version_records_without_stacks_and_says_so() {
     let (capture, _) = lab.run(lab.recorder(&[]).args(["--", &python("3.9"), "-c", job]));
     assert_eq!(capture.sizes(Op::Alloc), [777]);
     assert!(capture.frames(capture.of(Op::Alloc)[0]).is_empty());
-    assert!(
-        capture.gaps(Missing::Stacks).contains("Python 3.9 or older was recorded without stacks")
-    );
+    let gap = capture.gaps(Missing::Stacks);
+    assert!(gap.starts_with("Python 3.9") && gap.contains("was recorded without stacks"), "{gap}");
 }
 
 #[test]

@@ -1,0 +1,1 @@
+../../ebpf/c/records.h
