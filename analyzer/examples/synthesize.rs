@@ -6,6 +6,8 @@ use std::fs::File;
 use std::path::PathBuf;
 
 const LAYERS: usize = 24;
+/// The longest step.
+const TOKENS: u64 = 1 << 16;
 const OPERATORS: usize = 16;
 /// Each operator allocates three tensors a step, and each tensor makes three events.
 const EVENTS_PER_STEP: u64 = (LAYERS * OPERATORS * 9) as u64;
@@ -23,6 +25,9 @@ struct Args {
     /// End with an OOM from fragmentation, so that `explain` has to replay
     #[arg(long)]
     oom: bool,
+    /// Give each step sizes of its own, so that none repeats another
+    #[arg(long)]
+    varying: bool,
 }
 
 fn main() -> std::io::Result<()> {
@@ -59,6 +64,8 @@ fn main() -> std::io::Result<()> {
     }
     for step in 0..args.events.div_ceil(EVENTS_PER_STEP) {
         job.switch_to((step % u64::from(args.processes)) as u32);
+        let tokens = if args.varying { job.rng.u64(TOKENS / 2..TOKENS) } else { TOKENS };
+        let sizes: Vec<u64> = sizes.iter().map(|size| size * tokens / TOKENS).collect();
         let operators = || (0..LAYERS).flat_map(|_| stacks.iter().zip(&sizes));
         let mut saved: Vec<Option<Tensor>> = Vec::new();
         for (stack, &size) in operators() {

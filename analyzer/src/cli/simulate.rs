@@ -26,6 +26,9 @@ pub(super) struct Args {
     /// or an exact size such as 40GiB
     #[arg(long, value_name = "CARD")]
     capacity: Option<Capacity>,
+    /// Keep room on another card for the other processes that shared the recorded one
+    #[arg(long, alias = "with-neighbors")]
+    with_neighbours: bool,
     /// Skip the search for the smallest capacity, which takes most of the time
     #[arg(long)]
     quick: bool,
@@ -47,6 +50,7 @@ pub(super) fn run(args: Args) -> Result<Status> {
     let input = open(&args.input)?;
     let options = Options {
         capacity: args.capacity,
+        with_neighbours: args.with_neighbours,
         smallest_capacity: !args.quick,
         ..Options::trying(args.conf)
     };

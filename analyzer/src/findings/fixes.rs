@@ -1,6 +1,7 @@
 //! Fixes, and their test by replay. Only a replay may say that a fix works.
 
 use super::{Evidence, Finding, Kind, Location};
+use crate::program::Program;
 use crate::whatif::{Change, Outcome, Replayer, Trial, Unavailable, WhatIf};
 
 /// How many settings are offered for one finding.
@@ -146,7 +147,9 @@ pub(crate) fn test(evidence: &Evidence, findings: &mut [&mut Finding]) -> Option
     }
     let ledger = evidence.ledger();
     let wasteful = evidence.is_material(ledger.pinned + ledger.releasable + ledger.rounding);
-    let mut replayer = Replayer::new(evidence.recording, evidence.timeline, evidence.history);
+    let program = Program::read(evidence.recording, evidence.timeline, evidence.history);
+    let mut replayer = Replayer::new(evidence.recording, evidence.timeline, evidence.history)
+        .with_steps(program.steps());
     let what_if = replayer.fixes(&changes, wants_settings, wasteful);
     findings.iter_mut().for_each(|finding| apply(&what_if, finding));
     Some(what_if)
@@ -167,7 +170,7 @@ fn apply(what_if: &WhatIf, finding: &mut Finding) {
         } else {
             let run = what_if.changes.iter().find(|run| run.change == fix.change);
             fix.replay = run.map(|run| Replay::new(run, what_if));
-            finding.fixes.push(fix);
+            finding.fixes.extend((!run.is_some_and(Trial::backfires)).then_some(fix));
         }
     }
     // Where the job died, a replay that promises nothing is worth less than advice on the cause.

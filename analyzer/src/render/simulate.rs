@@ -51,9 +51,11 @@ fn section(document: &mut Document, result: &WhatIf) {
     let cut_short = (result.died && result.runs.iter().any(|trial| trial.smallest_capacity.is_some()))
         .then(|| "The recording ends where the job died, so a smallest capacity covers only the requests up to there.".to_owned());
     let caveats = result.caveats.iter().map(ToString::to_string).chain(cut_short).collect();
-    for (title, lines) in
-        [("Why marginal", marginal_reasons(result)), ("How far to trust this", caveats)]
-    {
+    for (title, lines) in [
+        ("Why marginal", marginal_reasons(result)),
+        ("Do not use", harms(result)),
+        ("How far to trust this", caveats),
+    ] {
         if !lines.is_empty() {
             document.heading(Tone::Plain, title);
             document.bullets(&lines);
@@ -98,14 +100,15 @@ fn label(result: &WhatIf, trial: &Trial) -> String {
 }
 
 fn conclude(document: &mut Document, result: &WhatIf) {
-    let fits = |trial: &&Trial| trial.outcome == Outcome::Fits;
+    let fits = |trial: &&Trial| trial.outcome == Outcome::Fits && !trial.backfires();
     let setting = result.runs.iter().find(fits);
     let as_good = |own: &Trial| {
         own.recorded && setting.is_some_and(|best| best.caught_ooms == own.caught_ooms)
     };
     if result.runs.iter().filter(fits).any(as_good) {
-        return document
-            .heading(Tone::Good, "The recorded requests fit with the job's own settings.");
+        let own = result.runs.iter().find(|trial| trial.recorded).and_then(Trial::margin);
+        let spare = own.map(|margin| format!(", with {margin}")).unwrap_or_default();
+        return document.heading(Tone::Good, format!("The job's own settings fit{spare}."));
     }
     match result.runs.first().map(|trial| trial.outcome) {
         Some(Outcome::Fits) => {}
@@ -115,9 +118,7 @@ fn conclude(document: &mut Document, result: &WhatIf) {
         _ => document.heading(Tone::Bad, "No setting tried helps."),
     }
     let Some(best) = setting.or(result.changes.iter().find(fits)) else { return };
-    let spare = best
-        .spare_at_oom
-        .map(|spare| format!(", and gets past the OOM with {} to spare", bytes(spare)));
+    let spare = best.margin().map(|margin| format!(", with {margin}"));
     document.heading(Tone::Good, format!("This fits in replay{}.", spare.unwrap_or_default()));
     if let Some(change) = best.change {
         document.field("In the code", change.advice());
@@ -132,6 +133,11 @@ fn conclude(document: &mut Document, result: &WhatIf) {
         let effects: Vec<_> = best.side_effects.iter().map(ToString::to_string).collect();
         document.field("Mind", effects.join(" "));
     }
+}
+
+fn harms(result: &WhatIf) -> Vec<String> {
+    let harmful = result.runs.iter().chain(&result.changes).filter(|trial| trial.backfires());
+    harmful.map(|trial| format!("{}. {}", label(result, trial), trial.harm())).collect()
 }
 
 /// Trials that share a reason share a line.

@@ -46,6 +46,8 @@ impl Ties {
 pub(super) struct Slot {
     pub state: State,
     pub list: ListId,
+    /// Tells segments apart, whose made-up addresses may overlap.
+    pub segment: u32,
     /// Where the segment begins.
     origin: u64,
     /// Orders blocks of one size, lowest first.
@@ -81,6 +83,9 @@ pub(super) struct List {
 pub(super) struct Cache {
     ties: Ties,
     last_rank: u64,
+    segments: u32,
+    /// Times that two free blocks had one size and rank, so that only history ordered them.
+    pub draws: u64,
     blocks: Blocks<Slot>,
     pub lists: Vec<List>,
     list_ids: FxHashMap<(u64, u64, bool), ListId>,
@@ -165,7 +170,9 @@ impl Cache {
         page: Option<u64>,
     ) -> BlockId {
         let rank = if self.ties == Ties::LowestAddress { address } else { self.new_ranks(size) };
+        self.segments = self.segments.wrapping_add(1);
         let slot = Slot {
+            segment: self.segments,
             rank,
             state: State::Taken,
             list,
@@ -252,7 +259,8 @@ impl Cache {
         if state == State::Unmapped {
             list.unmapped.insert((block.address, id));
         } else {
-            list.free.insert(fit_key(block.size, block.data.rank), id);
+            let is_new = list.free.insert(fit_key(block.size, block.data.rank), id);
+            self.draws += u64::from(!is_new);
             self.count(id, |total, bytes| *total += bytes);
         }
     }

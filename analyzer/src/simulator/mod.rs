@@ -8,6 +8,7 @@
 mod adopt;
 mod cache;
 mod expandable;
+mod fingerprint;
 mod journal;
 mod release;
 mod sorted;
@@ -22,6 +23,7 @@ pub(crate) use adopt::{AdoptedBlock, AdoptedSegment};
 use cache::{Cache, ListId, State, Ties};
 pub use journal::{Action, Memory};
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
 /// A capacity beyond any device, and small enough that sums of sizes cannot overflow.
 pub const UNLIMITED: u64 = 1 << 52;
@@ -71,7 +73,8 @@ pub struct Stats {
 #[derive(Debug, Clone, Copy)]
 struct Held {
     id: BlockId,
-    ticket: Option<u64>,
+    ticket: Option<NonZeroU64>,
+    imprint: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -85,10 +88,11 @@ pub struct Simulator {
     cache: Cache,
     held: Vec<Option<Held>>,
     /// Deferred frees by ticket, which is the order in which synchronising completes them.
-    pending: BTreeMap<u64, Key>,
+    pending: BTreeMap<NonZeroU64, Key>,
     lowest_address: Option<u64>,
     journal: Option<Vec<Action>>,
     stats: Stats,
+    fingerprint: u64,
 }
 
 impl Simulator {
@@ -107,6 +111,7 @@ impl Simulator {
             lowest_address: None,
             journal: None,
             stats: Stats::default(),
+            fingerprint: 0,
         };
         if let Some(fraction) = fraction {
             simulator.set_memory_fraction(fraction);
@@ -181,10 +186,12 @@ impl Simulator {
     /// Frees an allocation, or completes its deferred free. Does nothing if that has happened.
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2397-L2470>
     pub fn free(&mut self, key: Key) {
-        let Some(Held { id, ticket }) = self.held.get_mut(key as usize).and_then(Option::take)
+        let Some(Held { id, ticket, imprint }) =
+            self.held.get_mut(key as usize).and_then(Option::take)
         else {
             return;
         };
+        self.fingerprint ^= imprint;
         let size = self.cache[id].size;
         match ticket {
             Some(ticket) => _ = self.pending.remove(&ticket),
@@ -198,10 +205,17 @@ impl Simulator {
     /// [`free`](Self::free), or until the allocator synchronises.
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L1469-L1523>
     pub fn defer(&mut self, key: Key) {
-        if let Some(Some(Held { id, ticket: ticket @ None })) = self.held.get_mut(key as usize) {
-            let next = self.pending.last_key_value().map_or(0, |(last, _)| last + 1);
+        if let Some(Some(Held { id, ticket: ticket @ None, imprint })) =
+            self.held.get_mut(key as usize)
+        {
+            let next = self
+                .pending
+                .last_key_value()
+                .map_or(NonZeroU64::MIN, |(last, _)| last.saturating_add(1));
             self.pending.insert(*ticket.insert(next), key);
             self.stats.allocated -= self.cache[*id].size;
+            self.fingerprint ^=
+                std::mem::replace(imprint, fingerprint::deferred(*imprint)) ^ *imprint;
         }
     }
 
@@ -215,7 +229,9 @@ impl Simulator {
         if self.held.len() <= key as usize {
             self.held.resize(key as usize + 1, None);
         }
-        self.held[key as usize] = Some(Held { id, ticket: None });
+        let imprint = self.imprint(key, id);
+        self.fingerprint ^= imprint;
+        self.held[key as usize] = Some(Held { id, ticket: None, imprint });
         self.stats.allocated += self.cache[id].size;
         self.stats.active += self.cache[id].size;
         self.stats.peak_allocated = self.stats.peak_allocated.max(self.stats.allocated);

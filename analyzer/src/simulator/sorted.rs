@@ -28,16 +28,19 @@ impl<T: Copy + PartialEq> SortedSet<T> {
         (run, self.runs[run].partition_point(|entry| entry.0 < key))
     }
 
-    /// Keys may repeat.
+    /// Keys may repeat. Returns whether this one is new.
     #[inline]
-    pub fn insert(&mut self, key: u128, value: T) {
+    pub fn insert(&mut self, key: u128, value: T) -> bool {
         let (run, index) = self.seek(key);
+        let next = self.runs[run].get(index).or_else(|| self.runs.get(run + 1)?.first());
+        let is_new = next.is_none_or(|next| next.0 != key);
         self.runs[run].insert(index, (key, value));
         if self.runs[run].len() > LONGEST_RUN {
             let upper = self.runs[run].split_off(LONGEST_RUN / 2);
             self.bounds.insert(run, self.runs[run][LONGEST_RUN / 2 - 1].0);
             self.runs.insert(run + 1, upper);
         }
+        is_new
     }
 
     #[inline]

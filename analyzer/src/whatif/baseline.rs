@@ -2,14 +2,15 @@
 
 use super::Unavailable;
 use super::replay::READING_ERROR;
+use super::variation::Variation;
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 use crate::allocator::{conf, rules};
 use crate::input::recording::Recording;
 use crate::simulator::{AdoptedBlock, AdoptedSegment, Key, UNLIMITED};
-use crate::timeline::{BlockView, Failure, History, Moment, Process, State, Timeline};
+use crate::timeline::{BlockView, Failure, History, Moment, Process, Timeline};
 use crate::units::{GIB, MIB};
-use ingcap::{Op, Source};
+use ingcap::Source;
 
 /// A driver may refuse a request although it reports this much more as free.
 pub(super) const DRIVER_SLACK: u64 = 64 * MIB;
@@ -51,22 +52,12 @@ pub(super) struct Baseline<'a> {
     pub partial: bool,
     /// The highest that a memory fraction can have been, if an OOM shows one that was not recorded.
     pub hidden_cap: Option<u64>,
-    /// The layout where the replay starts.
+    /// The layout where the replay starts. Its blocks have keys from 0, in order of address.
     pub segments: Vec<AdoptedSegment>,
-    /// What was in use there. A tensor's key is its index.
-    pub tensors: Vec<Inherited>,
     /// What was in use there and never seen.
     pub unseen: u64,
+    pub variation: Option<Variation>,
     too_big: bool,
-}
-
-/// A block that was in use when the recording began.
-pub(super) struct Inherited {
-    pub address: u64,
-    pub requested: u64,
-    pub stream: u64,
-    pub pool: u64,
-    pub pending: bool,
 }
 
 impl<'a> Baseline<'a> {
@@ -91,8 +82,8 @@ impl<'a> Baseline<'a> {
             hidden_cap: hidden_cap(allocator, &settings),
             settings,
             segments: Vec::new(),
-            tensors: Vec::new(),
             unseen: 0,
+            variation: None,
             too_big: false,
         };
         if baseline.began_late() {
@@ -197,16 +188,10 @@ impl<'a> Baseline<'a> {
 
     fn inherit(&mut self, moment: &Moment) {
         self.unseen = moment.unseen_bytes;
-        let mut add = |block: &BlockView, stream, pool| {
-            let (address, pending) = (block.address, block.state == State::Pending);
-            self.tensors.push(Inherited {
-                address,
-                requested: block.tensor.requested,
-                stream,
-                pool,
-                pending,
-            });
-            AdoptedBlock { key: (self.tensors.len() - 1) as Key, address, size: block.size }
+        let mut keys = 0..;
+        let mut adopted = |block: &BlockView| {
+            let key = keys.next().unwrap_or(Key::MAX);
+            AdoptedBlock { key, address: block.address, size: block.size }
         };
         for view in &moment.segments {
             let segment = view.segment;
@@ -217,10 +202,9 @@ impl<'a> Baseline<'a> {
                 pool: segment.pool,
                 small: view.kind.small,
                 expandable: view.kind.is_expandable(),
-                blocks: view.used().map(|block| add(block, segment.stream, segment.pool)).collect(),
+                blocks: view.used().map(&mut adopted).collect(),
             });
         }
-        moment.strays.iter().for_each(|block| _ = add(block, 0, 0));
     }
 }
 
@@ -239,11 +223,10 @@ fn hidden_cap(allocator: &History, settings: &Settings) -> Option<u64> {
     {
         return None;
     }
-    let bounds =
-        allocator.ooms.kept.iter().filter(|oom| oom.event.op == Op::Oom).filter_map(|oom| {
-            let segment = rules::segment_size(oom.event.size, settings);
-            (oom.event.address > segment.saturating_add(DRIVER_SLACK))
-                .then(|| oom.mark.counters.reserved.saturating_add(segment) - 1)
-        });
+    let bounds = allocator.ooms.kept.iter().filter_map(|oom| {
+        let segment = rules::segment_size(oom.request().size, settings);
+        (oom.request().device_free? > segment.saturating_add(DRIVER_SLACK))
+            .then(|| oom.mark.counters.reserved.saturating_add(segment) - 1)
+    });
     bounds.min()
 }

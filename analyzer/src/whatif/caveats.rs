@@ -20,6 +20,8 @@ pub(crate) enum Caveat {
     },
     /// Nothing shows what lay outside the allocator, so it gets the whole of another card.
     UnknownOutside,
+    /// Other processes held up to this many bytes, and stay behind on the recorded card.
+    NeighboursLeftBehind(u64),
     UnknownFraction,
     CaughtOoms(u64),
     DeferredFrees,
@@ -39,6 +41,7 @@ pub(super) fn list(
     let died_of_last = allocator.ooms.kept.last().is_some_and(|oom| !oom.survived);
     let caught = allocator.ooms.count - u64::from(died_of_last);
     let settings_differ = process.settings.windows(2).any(|pair| pair[0].1 != pair[1].1);
+    let elsewhere = options.capacity.is_some() || options.smallest_capacity;
     let checked = Version::OLDEST..=Version::NEWEST;
     let caveats = [
         judge.matches_poorly().then_some(PoorMatch(judge.fidelity)),
@@ -48,6 +51,8 @@ pub(super) fn list(
         (!baseline.knows_capacity && options.capacity.is_none())
             .then(|| UnknownCapacity { proven: baseline.proven() }),
         (allocator.total.is_none() && options.capacity.is_some()).then_some(UnknownOutside),
+        (contents.neighbours > 0 && elsewhere && !options.with_neighbours)
+            .then_some(NeighboursLeftBehind(contents.neighbours)),
         baseline.hidden_cap.map(|_| UnknownFraction),
         (caught > 0).then_some(CaughtOoms(caught)),
         contents.defers.then_some(DeferredFrees),

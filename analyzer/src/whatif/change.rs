@@ -2,7 +2,6 @@
 
 use super::baseline::Baseline;
 use super::requests::{Alloc, Contents, Request, Tensor};
-use ingcap::Op;
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -70,7 +69,7 @@ impl Change {
             Self::SharedPool => contents.is_none_or(|has| has.pools_differ),
             Self::NoDeferral => contents.is_none_or(|has| has.defers),
             Self::NoFraction => baseline.has_fraction(),
-            Self::EmptyCacheFirst => baseline.fatal.is_some_and(|fatal| fatal.event.op != Op::Oom),
+            Self::EmptyCacheFirst => baseline.fatal.is_some_and(|fatal| fatal.request().is_call()),
         }
     }
 }

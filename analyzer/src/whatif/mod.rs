@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | `baseline` | What the timeline knows of the recorded run |
 //! | `translate`, `tape` | The recording, as [`Request`]s |
+//! | `passage`, `player` | Which of them repeat, and need not be simulated again |
 //! | `scenario`, `change` | What to try: settings, and functions from requests to requests |
 //! | `replay`, `runner` | One simulator's run through requests, and many side by side |
 //! | `verdict` | What a replay may promise, as a [`Trial`] |
@@ -16,8 +17,12 @@ mod caveats;
 mod change;
 mod curve;
 mod gauge;
+mod keys;
+mod passage;
+mod player;
 #[allow(dead_code)]
 mod projection;
+mod ranking;
 mod replay;
 mod replayer;
 mod requests;
@@ -25,12 +30,14 @@ mod runner;
 mod scenario;
 mod side_effects;
 mod smallest;
+mod surroundings;
 mod tape;
 #[cfg(test)]
 mod tests;
 mod translate;
 mod trend;
 mod trial;
+mod variation;
 mod verdict;
 
 #[allow(unused_imports)]
@@ -54,13 +61,19 @@ pub(crate) struct Options {
     pub breadth: Breadth,
     /// Changes to the job's code to try as well. Those that would change nothing are left out.
     pub changes: Vec<Change>,
-    /// Another card. What was recorded outside the allocator still takes its share.
+    /// Another card. What the job held outside the allocator still takes its share.
     pub capacity: Option<Capacity>,
+    /// The other processes on the recorded card come along to another.
+    pub with_neighbours: bool,
     /// Costs about seven more replays for each trial.
     pub smallest_capacity: bool,
 }
 
 impl Options {
+    fn room_on(&self, card: u64) -> replay::Room {
+        if self.with_neighbours { replay::Room::SharedCard(card) } else { replay::Room::Card(card) }
+    }
+
     /// The given settings, or with none every setting and change that we know.
     pub fn trying(confs: Vec<String>) -> Self {
         let changes = if confs.is_empty() { Change::ALL.to_vec() } else { Vec::new() };
@@ -140,5 +153,6 @@ pub(crate) fn search(
     allocator: &crate::timeline::History,
     options: &Options,
 ) -> anyhow::Result<WhatIf> {
-    Replayer::new(recording, timeline, allocator).search(options)
+    let program = crate::program::Program::read(recording, timeline, allocator);
+    Replayer::new(recording, timeline, allocator).with_steps(program.steps()).search(options)
 }

@@ -45,8 +45,10 @@ pub(crate) fn project(requests: &[Request], machine: &Machine) -> Projection {
     };
     let allocator = Simulator::new(machine.settings.clone(), version, device_total);
     let mut replay = Replay::new(allocator, Room::Card(capacity), origin);
-    replay.run(&[Request::Room { capacity, taken: 0 }]);
-    replay.run(requests);
+    for requests in [&[Request::Room { capacity, outside: 0, neighbours: 0 }], requests] {
+        let effect = replay.simulate(requests);
+        replay.count(&effect);
+    }
     let figures = replay.finish();
     let limit = figures.limit.unwrap_or(capacity);
     let headroom = margin(&figures).unwrap_or(limit as i64);

@@ -1,6 +1,6 @@
 //! One simulator's run through requests. It knows nothing of recordings, nor of changes.
 
-use super::gauge::{Gauge, Reading};
+use super::gauge::{Gauge, Reading, Readings};
 use super::requests::{Alloc, Answer, Request, Tensor};
 use crate::allocator::settings::Settings;
 use crate::simulator::{self, OutOfMemory, Simulator, Stats, UNLIMITED};
@@ -19,8 +19,19 @@ pub(super) enum Room {
     /// What the capture shows. If it shows nothing: a shade more than the job held when it was
     /// full, or else any amount.
     Recorded,
-    /// A card of this size, less what others held.
+    /// A card of this size, less what the job held outside the allocator.
     Card(u64),
+    /// The same, less what other processes held too.
+    SharedCard(u64),
+}
+
+impl Room {
+    pub fn card(self) -> Option<u64> {
+        match self {
+            Self::Card(size) | Self::SharedCard(size) => Some(size),
+            Self::Guided | Self::Recorded => None,
+        }
+    }
 }
 
 /// What is known of the run that the requests come from.
@@ -48,7 +59,7 @@ pub(super) struct Stop {
 }
 
 /// What a replay measured.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) struct Figures {
     pub room: Room,
     pub gauge: Gauge,
@@ -70,15 +81,31 @@ pub(super) struct Figures {
     pub whole_limit: Option<u64>,
 }
 
+/// What some requests add to a replay's figures.
+pub(super) struct Effect {
+    readings: Vec<Reading>,
+    served: u64,
+    matched: u64,
+    /// They did nothing else, so from the same fingerprint they would do just the same again.
+    pub repeatable: bool,
+}
+
 pub(super) struct Replay {
     origin: Origin,
     allocator: Simulator,
     capacity: u64,
     unseen: u64,
     cap_is_guessed: bool,
+    /// How many allocations have been counted.
     served: u64,
+    readings: Readings,
+    effect: Effect,
     inherited_calls: u64,
     figures: Figures,
+}
+
+impl Effect {
+    const NONE: Self = Self { readings: Vec::new(), served: 0, matched: 0, repeatable: true };
 }
 
 impl Replay {
@@ -99,6 +126,8 @@ impl Replay {
             whole_limit: None,
         };
         Self {
+            readings: Readings::new(origin.allocations),
+            effect: Effect::NONE,
             origin,
             allocator,
             capacity: UNLIMITED,
@@ -114,13 +143,33 @@ impl Replay {
         self.figures.stop.is_some()
     }
 
-    pub fn run(&mut self, requests: &[Request]) {
+    pub fn fingerprint(&self) -> u64 {
+        self.allocator.fingerprint()
+    }
+
+    /// Moves the simulator on. The figures wait for [`Replay::count`].
+    pub fn simulate(&mut self, requests: &[Request]) -> Effect {
+        let era = self.allocator.era();
         for request in requests {
+            match *request {
+                Request::Alloc(ref alloc) => self.allocate(alloc),
+                Request::Free(key) => self.allocator.free(key),
+                Request::Defer(key) => self.allocator.defer(key),
+                _ => self.serve_rare(request),
+            }
             if self.has_stopped() {
                 break;
             }
-            self.serve(request);
         }
+        let effect = std::mem::replace(&mut self.effect, Effect::NONE);
+        let repeatable = effect.repeatable && era.is_some() && era == self.allocator.era();
+        Effect { readings: self.readings.take(), repeatable, ..effect }
+    }
+
+    pub fn count(&mut self, effect: &Effect) {
+        effect.readings.iter().for_each(|reading| self.figures.gauge.add(reading));
+        self.served += effect.served;
+        self.figures.matched += effect.matched;
     }
 
     pub fn finish(mut self) -> Figures {
@@ -147,22 +196,27 @@ impl Replay {
     }
 
     #[inline]
-    fn serve(&mut self, request: &Request) {
-        let guided = self.figures.room == Room::Guided;
+    fn allocate(&mut self, alloc: &Alloc) {
+        self.effect.repeatable &= matches!(alloc.answer, Answer::At(_) | Answer::Unasked);
+        if self.figures.room == Room::Guided { self.follow(alloc) } else { self.ask(alloc) }
+    }
+
+    #[inline(never)]
+    fn serve_rare(&mut self, request: &Request) {
+        self.effect.repeatable = false;
         match *request {
-            Request::Alloc(ref alloc) if guided => self.follow(alloc),
-            Request::Alloc(ref alloc) => self.ask(alloc),
-            Request::Free(key) => self.allocator.free(key),
-            Request::Defer(key) => self.allocator.defer(key),
+            Request::Alloc(_) | Request::Free(_) | Request::Defer(_) => {}
             Request::EmptyCache => self.allocator.empty_cache(),
             Request::ReleasePool(pool) => self.allocator.release_pool(pool),
             Request::Inherit(tensor) => self.inherit(tensor),
-            Request::Room { capacity, taken } => self.resize(capacity, taken),
+            Request::Room { capacity, outside, neighbours } => {
+                self.resize(capacity, outside, neighbours)
+            }
             Request::Unseen(bytes) => self.unseen = bytes.min(UNLIMITED),
             Request::Cap(cap) => self.set_cap(&cap),
             Request::HiddenCap(bytes) => {
                 self.cap_is_guessed = true;
-                if !guided {
+                if self.figures.room != Room::Guided {
                     self.allocator.set_cap(Some(bytes));
                 }
             }
@@ -199,7 +253,7 @@ impl Replay {
     /// Leaves the allocator exactly the room that the recorded one ended up with.
     fn follow(&mut self, alloc: &Alloc) {
         let (key, request) = (alloc.tensor.key, self.for_simulator(alloc));
-        let served = matches!(alloc.answer, Answer::At(_));
+        let served = matches!(alloc.answer, Answer::At(_) | Answer::Unasked);
         let reserved = self.allocator.stats().reserved;
         let after = reserved.saturating_add(alloc.obtained).saturating_sub(alloc.released);
         self.allocator.set_capacity(if served && alloc.released == 0 { UNLIMITED } else { after });
@@ -209,7 +263,7 @@ impl Replay {
             address = self.allocator.alloc(key, &request);
         }
         let matched = address.is_ok_and(|address| alloc.answer == Answer::At(address));
-        self.figures.matched += u64::from(matched);
+        self.effect.matched += u64::from(matched);
         self.figures.caught_ooms += u64::from(alloc.answer == Answer::Caught);
         if !served {
             self.allocator.free(key);
@@ -232,6 +286,7 @@ impl Replay {
                 (Err(_), Answer::Caught) => return self.figures.caught_ooms += 1,
                 (Ok(_), _) => break,
                 (Err(OutOfMemory { short_by }), _) if self.may_raise(short_by) => {
+                    self.effect.repeatable = false;
                     self.figures.raised_by += short_by.max(self.capacity / LEAST_RAISE);
                 }
                 (Err(OutOfMemory { short_by }), answer) => {
@@ -239,7 +294,7 @@ impl Replay {
                 }
             }
         }
-        self.served += 1;
+        self.effect.served += 1;
         let left = self.observe(request.size);
         if alloc.answer == Answer::Fatal {
             self.figures.spare_at_oom = Some(left.max(0) as u64);
@@ -253,11 +308,12 @@ impl Replay {
             return self.stop_at(size, size.saturating_sub(free), true);
         }
         self.figures.spare_at_oom = Some(free - size);
-        self.figures.gauge.add_left(size, (free - size) as i64);
+        self.readings.add(Reading::outside(size, (free - size) as i64));
     }
 
     fn stop_at(&mut self, size: u64, short_by: u64, as_recorded: bool) {
-        self.figures.stop = Some(Stop { size, short_by, as_recorded, after: self.served });
+        let after = self.served + self.effect.served;
+        self.figures.stop = Some(Stop { size, short_by, as_recorded, after });
     }
 
     /// A failure proves nothing where the capacity is a lower bound, or within a reading's error.
@@ -281,19 +337,16 @@ impl Replay {
     fn observe(&mut self, size: u64) -> i64 {
         let (stats, needed) = (self.allocator.stats(), self.allocator.needed());
         let left = self.allocator.limit() as i64 - self.figures.raised_by as i64 - needed as i64;
-        self.figures.gauge.add(&Reading {
-            size,
-            allocated: stats.allocated + self.unseen,
-            reserved: stats.reserved + self.unseen,
-            needed: needed + self.unseen,
-            left,
-        });
+        let [allocated, reserved, needed] =
+            [stats.allocated, stats.reserved, needed].map(|bytes| bytes + self.unseen);
+        self.readings.add(Reading::new(size, allocated, reserved, needed, left));
         left
     }
 
-    fn resize(&mut self, recorded: u64, taken: u64) {
+    fn resize(&mut self, recorded: u64, outside: u64, neighbours: u64) {
         let capacity = match self.figures.room {
-            Room::Card(size) => size.saturating_sub(taken),
+            Room::Card(size) => size.saturating_sub(outside),
+            Room::SharedCard(size) => size.saturating_sub(outside + neighbours),
             _ => recorded,
         };
         let before = std::mem::replace(&mut self.capacity, capacity.min(UNLIMITED));
@@ -320,8 +373,8 @@ impl Replay {
         let total = self.origin.device_total;
         let fraction =
             cap.fraction.or(cap.bytes.zip(total).map(|(bytes, total)| bytes as f64 / total as f64));
-        match (fraction, cap.bytes, self.figures.room) {
-            (Some(fraction), _, Room::Card(_)) => self.allocator.set_memory_fraction(fraction),
+        match (fraction, cap.bytes, self.figures.room.card()) {
+            (Some(fraction), _, Some(_)) => self.allocator.set_memory_fraction(fraction),
             (_, Some(bytes), _) if cap.fraction != Some(1.0) => self.allocator.set_cap(Some(bytes)),
             (Some(fraction), ..) if total.is_some() => self.allocator.set_memory_fraction(fraction),
             _ => {}

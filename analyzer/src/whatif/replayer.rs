@@ -5,18 +5,18 @@ use super::replay::{Figures, Room};
 use super::requests::Contents;
 use super::runner::{Plan, Runner};
 use super::scenario::{self, Scenario, check_conf};
+use super::variation::Variation;
 use super::verdict::Judge;
 use super::{Breadth, Change, Fidelity, Options, Outcome, Trial, Unavailable, WhatIf};
-use super::{caveats, smallest};
+use super::{caveats, ranking, smallest};
 use crate::input::recording::Recording;
+use crate::program::Step;
 use crate::timeline::{History, Timeline};
 use crate::units::MIB;
 use anyhow::Result;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-/// Margins that differ by less than one part in this many of the capacity rank as equal.
-const RANKING_NOISE: u64 = 50;
 /// A snapshot's device is first taken to have 0.5 GiB outside the allocator. Other guesses add
 /// this much at a time...
 const TOTAL_GUESS_STEP: u64 = 16 * MIB;
@@ -37,6 +37,12 @@ impl<'a> Replayer<'a> {
         Self { baseline, runner: Runner::default(), platform, platform_is_checked: false }
     }
 
+    /// Where the job's `steps` vary, trials then say how much larger one could be.
+    pub fn with_steps(mut self, steps: &[Step]) -> Self {
+        self.baseline.variation = Variation::of(steps);
+        self
+    }
+
     /// Fails only if one of `options.confs` is wrong for the job's PyTorch.
     pub fn search(&mut self, options: &Options) -> Result<WhatIf> {
         for conf in &options.confs {
@@ -52,10 +58,19 @@ impl<'a> Replayer<'a> {
         let options = Options { changes: changes.to_vec(), breadth, ..Options::default() };
         let result = self.search_checked(&options);
         let found = result.improvements().any(|trial| trial.outcome == Outcome::Fits);
-        if settings && wasteful && !found {
+        if settings && wasteful && !found && !self.tensors_alone_overflow() {
             return self.search_checked(&Options { breadth: Breadth::All, ..options });
         }
         result
+    }
+
+    /// Whether the job died wanting more for its tensors than the card had left, as no setting helps.
+    fn tensors_alone_overflow(&self) -> bool {
+        self.baseline.fatal.filter(|fatal| !fatal.request().is_call()).is_some_and(|fatal| {
+            let ledger = self.baseline.allocator.ledger(&fatal.mark);
+            let most = ledger.free.map(|free| free + ledger.reserved());
+            most.is_some_and(|most| ledger.live.saturating_add(fatal.request().size) > most)
+        })
     }
 
     fn search_checked(&mut self, options: &Options) -> WhatIf {
@@ -99,7 +114,7 @@ impl<'a> Replayer<'a> {
         let plan = |scenario: &Scenario| match card {
             None if scenario.recorded => guided.clone(),
             None => Plan::new(scenario, Room::Recorded, *platform),
-            Some(card) => Plan::new(scenario, Room::Card(card.bytes), *platform),
+            Some(card) => Plan::new(scenario, options.room_on(card.bytes), *platform),
         };
         let plans: Vec<Plan> =
             [guided.clone(), control].into_iter().chain(scenarios.iter().map(plan)).collect();
@@ -119,19 +134,16 @@ impl<'a> Replayer<'a> {
         result.caveats = caveats::list(baseline, &contents, &judge, options);
         let mut tried: Vec<(&Scenario, Trial)> = (scenarios.iter().zip(&figures[2..]))
             .filter(|(scenario, _)| applies(scenario, Some(&contents)))
+            .filter(|(scenario, _)| !(options.confs.is_empty() && judge.pool_throws(scenario)))
             .map(|(scenario, figures)| (scenario, judge.trial(scenario, figures)))
             .collect();
         if options.smallest_capacity {
-            smallest::fill(baseline, runner, *platform, card.map(|card| card.bytes), &mut tried);
+            smallest::fill(baseline, runner, *platform, options, &mut tried);
         }
 
         let trials = tried.into_iter().map(|(_, trial)| trial);
         (result.changes, result.runs) = trials.partition(|trial| trial.change.is_some());
-        result.changes.dedup_by(|with_setting, alone| {
-            with_setting.change == alone.change && alone.outcome <= with_setting.outcome
-        });
-        rank(&mut result.runs, result.limit);
-        rank(&mut result.changes, result.limit);
+        ranking::arrange(&mut result);
         result
     }
 
@@ -162,21 +174,4 @@ impl<'a> Replayer<'a> {
         }
         platform
     }
-}
-
-/// Trials that rank as equal stay in the order in which they were tried.
-fn rank(trials: &mut [Trial], limit: Option<u64>) {
-    let scale = limit.or(trials.iter().map(|trial| trial.peak_reserved).min()).unwrap_or(0);
-    let room = |trial: &Trial| {
-        let spare = trial.spare_at_oom.map(|spare| spare as i64);
-        spare.or(trial.headroom).unwrap_or(-(trial.peak_reserved as i64))
-    };
-    let best = trials.iter().map(room).max().unwrap_or(0);
-    trials.sort_by_key(|trial| {
-        (
-            trial.outcome,
-            if trial.outcome == Outcome::Fails { 0 } else { trial.caught_ooms },
-            best.abs_diff(room(trial)) / (scale / RANKING_NOISE).max(1),
-        )
-    });
 }

@@ -13,10 +13,12 @@ pub(crate) enum Request {
     ReleasePool(u64),
     /// A tensor that was alive when the recording began.
     Inherit(Tensor),
-    /// What the allocator could hold from here on, and what lay outside it on the card.
+    /// What the allocator could hold from here on. The rest of the card was held by the job
+    /// `outside` the allocator, and by its `neighbours`.
     Room {
         capacity: u64,
-        taken: u64,
+        outside: u64,
+        neighbours: u64,
     },
     /// Bytes in blocks from before the recording that no event describes.
     Unseen(u64),
@@ -29,9 +31,9 @@ pub(crate) enum Request {
     RefusedOutside(u64),
 }
 
-#[allow(dead_code)]
 impl Request {
     /// A made-up request on the default stream and pool. Keys index a table, so reuse freed ones.
+    #[allow(dead_code)]
     pub fn alloc(key: Key, size: u64) -> Self {
         Self::alloc_on(key, size, 0, 0)
     }
@@ -76,8 +78,16 @@ pub(super) struct Contents {
     pub allocations: u64,
     /// In requested bytes, the failed request included.
     pub peak_live: u64,
+    /// The largest request.
+    pub largest: u64,
+    /// The most that other processes held.
+    pub neighbours: u64,
     pub streams_differ: bool,
     pub pools_differ: bool,
+    /// It has private pools other than those that graphs make for themselves.
+    pub makes_pools: bool,
+    /// Another library was seen to supply the segments of one.
+    pub pool_has_own_allocator: bool,
     pub defers: bool,
     pub empties_cache: bool,
     /// The reading stopped at a limit.

@@ -2,14 +2,20 @@
 
 use super::Change;
 use super::baseline::{Baseline, Platform};
+use super::player::Player;
 use super::replay::{Figures, Origin, Replay, Room};
 use super::requests::Contents;
 use super::scenario::Scenario;
 use super::tape::Tape;
+use crate::allocator::rules;
 use crate::allocator::settings::Settings;
 use crate::simulator::Simulator;
 use rayon::prelude::*;
 use std::sync::Arc;
+
+/// Replays that share one reading of the recording hold no more tensors than this between them,
+/// in about 250 MiB.
+const MOST_HELD: usize = 1 << 21;
 
 /// All that a replay's figures depend on.
 #[derive(Debug, Clone, PartialEq)]
@@ -29,14 +35,31 @@ impl Plan {
         Self { settings, change, from_recorded_layout: recorded, room, platform }
     }
 
-    fn start(&self, baseline: &Baseline) -> Replay {
+    /// Without the settings that cannot come into play, since no block ever gets large enough.
+    fn simplified(&self, contents: Option<&Contents>) -> Self {
+        let mut plan = self.clone();
+        let settings = &mut plan.settings;
+        let largest_block = |has: &Contents| {
+            let segment = rules::segment_size(rules::round_size(has.largest, settings), settings);
+            segment.max(settings.large_segment_size)
+        };
+        if !self.from_recorded_layout
+            && !settings.expandable_segments
+            && contents.is_some_and(|has| largest_block(has) < settings.max_split_size)
+        {
+            settings.max_split_size = u64::MAX;
+            settings.max_non_split_rounding = settings.large_segment_size;
+        }
+        plan
+    }
+
+    fn start(&self, baseline: &Baseline) -> Player {
         let history = baseline.allocator;
         let (settings, later_settings) = match self.from_recorded_layout {
             true => baseline.settings_over_time(),
             false => (self.settings.clone(), Vec::new()),
         };
-        let total =
-            if let Room::Card(size) = self.room { size } else { self.platform.device_total };
+        let total = self.room.card().unwrap_or(self.platform.device_total);
         let mut allocator = Simulator::new(settings, self.platform.version, total);
         if self.room == Room::Guided && history.total.is_none() {
             // A fraction of a guessed total would refuse where the driver did not.
@@ -53,7 +76,7 @@ impl Plan {
             died: baseline.fatal.is_some(),
             later_settings,
         };
-        Replay::new(allocator, self.room, origin)
+        Player::new(Replay::new(allocator, self.room, origin), self.change)
     }
 }
 
@@ -71,29 +94,17 @@ impl Runner {
 
     /// The figures of each plan.
     pub fn run(&mut self, baseline: &Baseline, plans: &[Plan]) -> Vec<Arc<Figures>> {
-        let mut new: Vec<&Plan> = Vec::new();
-        for plan in plans {
-            if self.figures(plan).is_none() && !new.contains(&plan) {
-                new.push(plan);
+        let contents = self.contents(baseline);
+        let plans: Vec<_> = plans.iter().map(|plan| plan.simplified(contents)).collect();
+        let mut new: Vec<Plan> = Vec::new();
+        for plan in &plans {
+            if self.figures(plan).is_none() && !new.contains(plan) {
+                new.push(plan.clone());
             }
         }
-        if !new.is_empty() {
-            self.run_together(baseline, &new);
-        }
+        let figures = replay(baseline, self.tape(baseline), &new);
+        self.done.extend(new.into_iter().zip(figures.into_iter().map(Arc::new)));
         plans.iter().filter_map(|plan| self.figures(plan)).collect()
-    }
-
-    fn run_together(&mut self, baseline: &Baseline, plans: &[&Plan]) {
-        let mut replays: Vec<_> = plans.iter().map(|plan| (*plan, plan.start(baseline))).collect();
-        self.tape(baseline).play(baseline, |requests| {
-            replays.par_iter_mut().with_max_len(1).for_each(|(plan, replay)| match plan.change {
-                Some(change) => replay.run(&change.apply(requests)),
-                None => replay.run(requests),
-            });
-            replays.iter().any(|(_, replay)| !replay.has_stopped())
-        });
-        let finished = replays.into_iter();
-        self.done.extend(finished.map(|(plan, replay)| (plan.clone(), Arc::new(replay.finish()))));
     }
 
     fn figures(&self, plan: &Plan) -> Option<Arc<Figures>> {
@@ -103,4 +114,25 @@ impl Runner {
     fn tape(&mut self, baseline: &Baseline) -> &mut Tape {
         self.tape.get_or_insert_with(|| Tape::new(baseline))
     }
+}
+
+fn replay(baseline: &Baseline, tape: &mut Tape, plans: &[Plan]) -> Vec<Figures> {
+    if let Some(passages) = tape.kept() {
+        let play = |plan: &Plan| {
+            let mut player = plan.start(baseline);
+            player.play(passages);
+            player.finish()
+        };
+        return plans.par_iter().with_max_len(1).map(play).collect();
+    }
+    let mut figures = Vec::new();
+    for group in plans.chunks((MOST_HELD / tape.tensors()).max(1)) {
+        let mut players: Vec<_> = group.iter().map(|plan| plan.start(baseline)).collect();
+        tape.stream(baseline, |passages| {
+            players.par_iter_mut().with_max_len(1).for_each(|player| player.play(passages));
+            !players.iter().all(Player::has_stopped)
+        });
+        figures.extend(players.into_iter().map(Player::finish));
+    }
+    figures
 }

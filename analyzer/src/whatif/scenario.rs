@@ -45,6 +45,10 @@ impl Scenario {
         Self { conf, settings, change: None, recorded: true }
     }
 
+    pub fn adds_expandable(&self, baseline: &Baseline) -> bool {
+        self.settings.expandable_segments && !baseline.settings.expandable_segments
+    }
+
     fn new(baseline: &Baseline, conf: String, change: Option<Change>) -> Self {
         let mut settings = Settings::default();
         settings.apply_recorded(&conf, baseline.parser());
@@ -52,8 +56,8 @@ impl Scenario {
     }
 }
 
-/// Settings first. Each change comes alone and then, unless the job has them, with expandable
-/// segments.
+/// Settings first. Each change comes alone, and then with expandable segments if the job died or
+/// emptied its cache, since they keep a cache small by themselves.
 pub(super) fn list(baseline: &Baseline, options: &Options) -> Vec<Scenario> {
     let given = options.confs.iter().map(|conf| Scenario::new(baseline, conf.clone(), None));
     let mut scenarios = match options.confs.is_empty() {
@@ -65,7 +69,9 @@ pub(super) fn list(baseline: &Baseline, options: &Options) -> Vec<Scenario> {
         let conf = replaced(&baseline.conf, dropped, "");
         let expandable = replaced(&conf, TUNED, &spelled(EXPANDABLE));
         scenarios.push(Scenario::new(baseline, conf, Some(change)));
-        if !baseline.settings.expandable_segments && baseline.fatal.is_some() {
+        if !baseline.settings.expandable_segments
+            && (baseline.fatal.is_some() || change == Change::NoEmptyCache)
+        {
             scenarios.push(Scenario::new(baseline, expandable, Some(change)));
         }
     }

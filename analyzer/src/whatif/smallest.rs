@@ -4,10 +4,9 @@
 //! just below it that fails. All trials search side by side, with one probe each a pass.
 
 use super::baseline::{Baseline, Platform};
-use super::replay::Room;
 use super::runner::{Plan, Runner};
 use super::scenario::Scenario;
-use super::{Outcome, Trial};
+use super::{Options, Outcome, Trial};
 use crate::allocator::rules::{SMALL_SEGMENT, round_up};
 use crate::simulator::UNLIMITED;
 
@@ -41,18 +40,20 @@ impl Search {
     }
 }
 
-/// `card` is the size that the trials were judged on, if it was not the recorded one.
 pub(super) fn fill(
     baseline: &Baseline,
     runner: &mut Runner,
     platform: Platform,
-    card: Option<u64>,
+    options: &Options,
     tried: &mut [(&Scenario, Trial)],
 ) {
     let series = &baseline.allocator.series;
     let recorded = baseline.allocator.total.or(series.last().and_then(|sample| sample.capacity));
-    let judged_on = card.or(recorded.filter(|_| baseline.knows_capacity));
-    let peak_live = runner.contents(baseline).map_or(0, |contents| contents.peak_live);
+    let contents = runner.contents(baseline);
+    let (peak_live, neighbours) = contents.map_or((0, 0), |has| (has.peak_live, has.neighbours));
+    let comparable = baseline.knows_capacity && (options.with_neighbours || neighbours == 0);
+    let card = options.capacity.map(|capacity| capacity.card(baseline.allocator).bytes);
+    let judged_on = card.or(recorded.filter(|_| comparable));
     let floor = peak_live.min(UNLIMITED).saturating_sub(1);
     let give_up = floor.max(platform.device_total).saturating_mul(FURTHEST).min(UNLIMITED / 2);
     let mut searches: Vec<Search> = (tried.iter())
@@ -78,7 +79,7 @@ pub(super) fn fill(
         }
         let plans: Vec<_> = probes
             .iter()
-            .map(|&(index, size)| Plan::new(tried[index].0, Room::Card(size), platform))
+            .map(|&(index, size)| Plan::new(tried[index].0, options.room_on(size), platform))
             .collect();
         for ((index, size), figures) in probes.into_iter().zip(runner.run(baseline, &plans)) {
             let search = &mut searches[index];

@@ -1,28 +1,37 @@
 //! A recording's requests as a value that can be played any number of times.
 //!
-//! They are kept in memory if that takes little, and are otherwise read from the recording anew.
+//! They are kept in memory if that takes little, as it does for a long job that repeats itself.
+//! Otherwise they are read from the recording anew.
 
 use super::baseline::Baseline;
+use super::passage::{Cutter, Passage};
 use super::requests::{Contents, Request};
 use super::translate;
-use std::ops::ControlFlow;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
 
-/// About 56 MiB.
-const MOST_KEPT: usize = 1 << 20;
+/// Their list takes 32 MiB, and covers some billions of events.
+const MOST_PASSAGES: usize = 1 << 22;
+/// Where they are not kept, this many requests are held at a time.
+const BATCH: usize = 1 << 15;
 
 pub(super) struct Tape {
-    kept: Option<Vec<Request>>,
+    kept: Option<Vec<Arc<Passage>>>,
     contents: Option<Contents>,
+    /// The most tensors alive at once, as far as the recording has been read.
+    tensors: usize,
 }
 
 impl Tape {
     pub fn new(baseline: &Baseline) -> Self {
         let mut kept = Vec::new();
-        let contents = translate::read(baseline, |requests| {
-            kept.extend_from_slice(requests);
-            if kept.len() > MOST_KEPT { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        let contents = read(baseline, |passage, cutter| {
+            kept.push(passage);
+            let too_long = cutter.has_overflowed() || kept.len() > MOST_PASSAGES;
+            if too_long { Break(()) } else { Continue(()) }
         });
-        Self { kept: contents.is_some().then_some(kept), contents }
+        let tensors = if contents.is_some() { 0 } else { most_tensors(&kept) };
+        Self { kept: contents.is_some().then_some(kept), contents, tensors }
     }
 
     /// Known once the requests have been read to their end.
@@ -30,18 +39,54 @@ impl Tape {
         self.contents.as_ref()
     }
 
-    /// Hands over the requests in batches. `take` returns whether it wants more.
-    pub fn play(&mut self, baseline: &Baseline, mut take: impl FnMut(&[Request]) -> bool) {
-        if let Some(kept) = &self.kept {
-            take(kept);
-            return;
-        }
-        let first_reading = self.contents.is_none();
-        let contents =
-            translate::read(baseline, |requests| match take(requests) || first_reading {
-                true => ControlFlow::Continue(()),
-                false => ControlFlow::Break(()),
-            });
+    pub fn kept(&self) -> Option<&[Arc<Passage>]> {
+        self.kept.as_deref()
+    }
+
+    /// For a tape that is not kept: at least this many tensors are alive at once.
+    pub fn tensors(&self) -> usize {
+        self.tensors
+    }
+
+    /// Reads the recording, and hands over its passages in batches until `take` returns false.
+    pub fn stream(&mut self, baseline: &Baseline, mut take: impl FnMut(&[Arc<Passage>]) -> bool) {
+        let (mut batch, mut requests) = (Vec::new(), 0);
+        let contents = read(baseline, |passage, _| {
+            requests += passage.requests.len();
+            batch.push(passage);
+            if requests < BATCH {
+                return Continue(());
+            }
+            let wanted = take(&batch) || self.contents.is_none();
+            (requests, batch) = (0, Vec::new());
+            if wanted { Continue(()) } else { Break(()) }
+        });
+        take(&batch);
         self.contents = self.contents.take().or(contents);
     }
+}
+
+fn read(
+    baseline: &Baseline,
+    mut take: impl FnMut(Arc<Passage>, &Cutter) -> ControlFlow<()>,
+) -> Option<Contents> {
+    let mut cutter = Cutter::default();
+    let contents = translate::read(baseline, |requests| {
+        requests.iter().try_for_each(|&request| match cutter.push(request) {
+            Some(passage) => take(passage, &cutter),
+            None => Continue(()),
+        })
+    })?;
+    let _ = take(cutter.finish(), &cutter);
+    Some(contents)
+}
+
+/// Keys are as low as they can be, so the highest tells how many tensors were alive.
+fn most_tensors(passages: &[Arc<Passage>]) -> usize {
+    let keys = passages.iter().flat_map(|passage| &passage.requests).map(|request| match request {
+        Request::Alloc(alloc) => alloc.tensor.key,
+        Request::Inherit(tensor) => tensor.key,
+        _ => 0,
+    });
+    keys.max().unwrap_or(0) as usize + 1
 }

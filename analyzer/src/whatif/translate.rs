@@ -3,19 +3,20 @@
 //! Events mix the two. Segments come and go because of a request, or because of `empty_cache()`;
 //! a deferred free completes because the GPU got there, or because a retry waited for it.
 
-use super::baseline::{Baseline, DRIVER_SLACK, Inherited, MOST_TENSORS};
+use super::baseline::{Baseline, MOST_TENSORS};
 use super::curve;
+use super::keys::Keys;
 use super::requests::{Alloc, Answer, Contents, Request, Tensor};
-use crate::allocator::rules;
-use crate::input::recording::Piece;
+use super::surroundings::Surroundings;
 use crate::simulator::Key;
-use crate::timeline::{Position, is_allocator};
-use ingcap::{Decoder, Event, Flags, Item, Note, Op, Source, StackId};
-use rustc_hash::{FxHashMap, FxHashSet};
-use std::ops::ControlFlow;
+use crate::state::{self, Allocation, Call, Fact, Scope, Seen, Until};
+use ingcap::{Effect, Note, Source, StackId, StringId};
+use rustc_hash::FxHashSet;
+use std::ops::ControlFlow::{self, Break, Continue};
 
-/// Requests are handed on in batches of about this many, which bounds memory.
-const BATCH: usize = 1 << 15;
+/// Requests are handed on this many at a time, which stay in the processor's nearest cache.
+const BATCH: usize = 256;
+/// Each pair of a pool and a stream costs every replay two free lists.
 const MOST_QUEUES: usize = 1 << 14;
 
 /// What the allocator has done since the job last asked for anything.
@@ -26,200 +27,195 @@ struct Doings {
     release_stack: StackId,
     refused: bool,
     in_empty_cache: bool,
-}
-
-struct Held {
-    key: Key,
-    size: u64,
-    pending: bool,
+    /// The size of the last allocating call, if another library made it.
+    foreign_call: Option<u64>,
 }
 
 struct Translator<'a> {
     baseline: &'a Baseline<'a>,
     requests: Vec<Request>,
     contents: Contents,
-    held: FxHashMap<u64, Held>,
-    spare_keys: Vec<Key>,
-    key_count: Key,
-    live: u64,
-    pending: usize,
-    reserved: u64,
-    unseen: u64,
-    /// The address of a free that the next event may complete at once.
-    just_freed: Option<u64>,
-    completed: Vec<Key>,
+    keys: Keys,
+    surroundings: Surroundings,
     doings: Doings,
+    /// A deferred free that the next fact may complete at once.
+    just_deferred: Option<Key>,
+    pending: usize,
+    completed: Vec<Key>,
+    unseen: u64,
     /// Each pair of a pool and a stream.
     queues: FxHashSet<(u64, u64)>,
-    samples_used: usize,
-    settings_used: usize,
+    last_queue: Option<(u64, u64)>,
+    fatal_at: Option<u64>,
+    next_landmark: u64,
 }
 
-/// Reads the baseline's part of the recording, unless `take` breaks.
+/// Reads the baseline's part of the recording. Gives nothing if `take` breaks.
 pub(super) fn read(
     baseline: &Baseline,
     mut take: impl FnMut(&[Request]) -> ControlFlow<()>,
 ) -> Option<Contents> {
-    let Baseline { recording, allocator, .. } = baseline;
-    let (first, last) =
-        (allocator.start.at, baseline.fatal.map_or(allocator.end.at, |fatal| fatal.mark.at));
-    let chunks = recording.spans()[first.span].start..recording.whole().end;
+    let history = baseline.allocator;
+    let last = history.fatal_or_end().at;
+    let only = Some((history.pid, history.device));
+    let scope = Scope { from: history.start.at, until: Until::Position(last), only };
     let mut translator = Translator::new(baseline);
-    let (mut started, mut cut_short) = (false, false);
-    let _ = recording.read(chunks, &mut Decoder::default(), |piece| {
-        let (chunk, mut count) = match piece {
-            Piece::Events { header, chunk } => (chunk, header.first_event),
-            Piece::Checkpoint { chunk, .. } if !started => {
-                chunk.items().for_each(|item| translator.standing(item));
-                return ControlFlow::Continue(());
-            }
-            _ => return ControlFlow::Continue(()),
-        };
-        started = true;
-        for item in chunk.items() {
-            count += u64::from(matches!(item, Item::Event(_)));
-            match item {
-                _ if count > last.events || translator.contents.overflowed => {
-                    return ControlFlow::Break(());
-                }
-                Item::Event(event) if count > first.events => translator.event(event, count),
-                _ => translator.standing(item),
-            }
-            if translator.requests.len() >= BATCH {
-                if take(&translator.requests).is_break() {
-                    cut_short = true;
-                    return ControlFlow::Break(());
-                }
-                translator.requests.clear();
-            }
+    let ended = state::follow(baseline.recording, scope, |seen| {
+        translator.observe(seen);
+        if translator.requests.len() < BATCH {
+            return Continue(());
         }
-        ControlFlow::Continue(())
+        if translator.keys.count() > MOST_TENSORS || translator.queues.len() > MOST_QUEUES {
+            return Break(Ending::Overflow);
+        }
+        take(&translator.requests).map_break(|()| Ending::Unwanted)?;
+        translator.requests.clear();
+        Continue(())
     });
-    if cut_short {
-        return None;
+    match ended {
+        Ok(Some(Ending::Unwanted)) => return None,
+        Ok(Some(Ending::Overflow)) | Err(_) => translator.contents.overflowed = true,
+        Ok(None) => translator.settle(),
     }
-    translator.settle();
-    translator.contents.landmarks.push(last);
     let _ = take(&translator.requests);
-    let streams: FxHashSet<_> = translator.queues.iter().map(|(_, stream)| stream).collect();
-    let pools: FxHashSet<_> =
-        translator.queues.iter().map(|(pool, _)| pool).filter(|&&pool| pool != 0).collect();
-    Some(Contents {
-        streams_differ: streams.len() > 1,
-        pools_differ: pools.len() > 1,
-        ..translator.contents
-    })
+    translator.contents.landmarks.push(last);
+    Some(translator.into_contents())
+}
+
+enum Ending {
+    Unwanted,
+    Overflow,
 }
 
 impl<'a> Translator<'a> {
     fn new(baseline: &'a Baseline<'a>) -> Self {
-        let tensors = &baseline.tensors;
-        let held = (0..)
-            .zip(tensors)
-            .map(|(key, t)| (t.address, Held { key, size: t.requested, pending: t.pending }));
-        let live =
-            tensors.iter().filter(|tensor| !tensor.pending).map(|tensor| tensor.requested).sum();
         let mut requests = Vec::from_iter(baseline.hidden_cap.map(Request::HiddenCap));
-        for (key, &Inherited { requested: size, stream, pool, pending, .. }) in (0..).zip(tensors) {
-            requests.push(Request::Inherit(Tensor { key, size, stream, pool }));
-            requests.extend(pending.then_some(Request::Defer(key)));
-        }
         requests.push(Request::Unseen(baseline.unseen));
         Self {
             baseline,
             requests,
-            contents: Contents { peak_live: live, ..Contents::default() },
-            held: held.collect(),
-            spare_keys: Vec::new(),
-            key_count: tensors.len() as Key,
-            live,
-            pending: tensors.iter().filter(|tensor| tensor.pending).count(),
-            reserved: baseline.allocator.start.counters.reserved,
-            unseen: baseline.unseen,
-            just_freed: None,
-            completed: Vec::new(),
+            contents: Contents::default(),
+            keys: Keys::default(),
+            surroundings: Surroundings::default(),
             doings: Doings::default(),
+            just_deferred: None,
+            pending: 0,
+            completed: Vec::new(),
+            unseen: baseline.unseen,
             queues: FxHashSet::default(),
-            samples_used: 0,
-            settings_used: 0,
+            last_queue: None,
+            fatal_at: baseline.fatal.map(|fatal| fatal.mark.at.events),
+            next_landmark: curve::stretch(baseline.allocator.allocations),
         }
     }
 
-    fn is_ours(&self, event: &Event) -> bool {
-        let allocator = self.baseline.allocator;
-        let any_device = event.op == Op::EmptyCache && event.device.is_none();
-        event.pid == allocator.pid && (any_device || event.device.unwrap_or(0) == allocator.device)
-    }
-
-    /// Takes the facts that hold from when they appear, even if that is before the start.
-    fn standing(&mut self, item: Item) {
-        let allocator = self.baseline.allocator;
-        match item {
-            Item::Note(_, Note::MemoryCap(cap))
-                if (cap.pid, cap.device) == (allocator.pid, allocator.device) =>
-            {
-                self.requests.push(Request::Cap(*cap));
-            }
-            Item::Event(event) if event.op == Op::PoolRelease && self.is_ours(event) => {
-                self.requests.push(Request::ReleasePool(event.pool));
-            }
-            _ => {}
+    fn into_contents(self) -> Contents {
+        let streams: FxHashSet<_> = self.queues.iter().map(|&(_, stream)| stream).collect();
+        let pools: FxHashSet<_> =
+            self.queues.iter().map(|&(pool, _)| pool).filter(|&pool| pool != 0).collect();
+        Contents {
+            streams_differ: streams.len() > 1,
+            pools_differ: pools.len() > 1,
+            // PyTorch numbers the pools of graphs (n, 0), and those that the job makes (0, n).
+            makes_pools: pools.iter().any(|pool| pool >> 32 == 0),
+            neighbours: self.surroundings.neighbours,
+            ..self.contents
         }
     }
 
-    /// `count` is the number of events up to and including this one.
-    fn event(&mut self, event: &Event, count: u64) {
-        if !self.is_ours(event) {
-            return;
-        }
-        let fatal = self.baseline.fatal.is_some_and(|fatal| fatal.mark.at.events == count);
-        match event.op {
-            Op::FreeRequested => {
+    #[inline]
+    fn observe(&mut self, seen: &Seen) {
+        match seen.fact {
+            Fact::Alloc(ref block) if !seen.restated => self.allocate(seen, block),
+            Fact::Free(ref block) => {
                 self.settle();
-                self.just_freed = Some(event.address);
+                self.free(self.keys.of(block.slot));
             }
-            Op::FreeCompleted => self.complete(event),
-            Op::Alloc => self.ask(event, count, Answer::At(event.address)),
-            Op::Oom => self.ask(event, count, if fatal { Answer::Fatal } else { Answer::Caught }),
-            Op::SegmentAlloc | Op::SegmentMap => {
-                self.doings.obtained = self.doings.obtained.saturating_add(event.size)
+            _ => self.observe_rare(seen),
+        }
+    }
+
+    #[inline(never)]
+    fn observe_rare(&mut self, seen: &Seen) {
+        let history = self.baseline.allocator;
+        let is_fatal = self.fatal_at == Some(seen.at.events);
+        match seen.fact {
+            Fact::Alloc(block) => self.inherit(&block),
+            Fact::FreeDeferred(block) => {
+                self.settle();
+                self.just_deferred = Some(self.keys.of(block.slot));
             }
-            Op::SegmentFree | Op::SegmentUnmap => {
-                self.doings.released = self.doings.released.saturating_add(event.size);
-                self.doings.release_stack = event.stack;
-                if event.flags.has(Flags::IN_EMPTY_CACHE) && !self.doings.in_empty_cache {
+            Fact::FreeCompleted(block) => self.complete(self.keys.of(block.slot)),
+            Fact::Vanished(block) => {
+                self.defer_last_free();
+                self.free(self.keys.of(block.slot));
+            }
+            Fact::UnknownFree { .. } | Fact::Totals(_) => self.follow_unseen(seen),
+            Fact::Oom(request) => {
+                let answer = if is_fatal { Answer::Fatal } else { Answer::Caught };
+                let key = self.ask(seen, (request.size, request.stream, request.pool), answer);
+                self.keys.give_back(key);
+            }
+            Fact::SegmentObtained { segment, expandable } if !seen.restated => {
+                self.doings.obtained = self.doings.obtained.saturating_add(segment.size);
+                let foreign = self.doings.foreign_call.is_some_and(|size| size >= segment.size);
+                self.contents.pool_has_own_allocator |= foreign && segment.pool != 0 && !expandable;
+            }
+            Fact::SegmentReleased { size, .. } => {
+                self.doings.released = self.doings.released.saturating_add(size);
+                self.doings.release_stack = seen.stack();
+                if seen.in_empty_cache() && !self.doings.in_empty_cache {
                     self.empty_cache();
                 }
             }
-            Op::EmptyCache => {
+            Fact::EmptyCache { .. } => {
                 self.settle();
                 self.empty_cache();
             }
-            Op::PoolRelease => {
+            Fact::PoolReleased(pool) => {
                 self.settle();
-                self.requests.push(Request::ReleasePool(event.pool));
+                self.requests.push(Request::ReleasePool(pool));
             }
-            Op::Totals if self.baseline.partial => {
+            Fact::Call(call) if is_fatal => {
                 self.settle();
-                self.learn_totals(event.address, event.size);
+                self.surroundings.catch_up(self.baseline, seen, &mut self.requests);
+                self.requests.push(Request::RefusedOutside(call.size));
             }
-            _ if fatal => {
-                self.settle();
-                self.catch_up(event, count);
-                self.requests.push(Request::RefusedOutside(event.size));
-            }
-            _ if event.is_refusal()
-                && is_allocator(&self.baseline.timeline.symbols, event.library) =>
+            Fact::Call(call) => self.note_call(&call),
+            Fact::Note(&Note::MemoryCap(cap))
+                if (cap.pid, cap.device) == (history.pid, history.device) =>
             {
-                self.doings.refused = true;
+                self.requests.push(Request::Cap(cap));
             }
             _ => {}
         }
     }
 
-    fn learn_totals(&mut self, allocated: u64, reserved: u64) {
-        (self.unseen, self.reserved) = (allocated.saturating_sub(self.live), reserved);
-        self.requests.push(Request::Unseen(self.unseen));
+    fn note_call(&mut self, call: &Call) {
+        self.doings.refused |= call.refused && call.by_allocator;
+        if call.succeeded && !call.nested && call.op.effect() == Effect::Allocates {
+            let foreign = !call.by_allocator && call.library != StringId::NONE;
+            self.doings.foreign_call = foreign.then_some(call.size);
+        }
+    }
+
+    /// At the start, tensors are restated by address, which is how the baseline numbers them too.
+    fn inherit(&mut self, block: &Allocation) {
+        let Allocation { slot, stream, pool, .. } = *block;
+        let (key, size) = (self.keys.take(), block.tensor.requested);
+        self.keys.bind(slot, key);
+        self.contents.largest = self.contents.largest.max(size);
+        self.requests.push(match self.contents.allocations {
+            0 => Request::Inherit(Tensor { key, size, stream, pool }),
+            _ => Request::alloc_on(key, size, stream, pool),
+        });
+    }
+
+    fn follow_unseen(&mut self, seen: &Seen) {
+        let unseen = seen.device().map_or(0, |device| device.layout.unseen_allocated);
+        if std::mem::replace(&mut self.unseen, unseen) != unseen {
+            self.requests.push(Request::Unseen(unseen));
+        }
     }
 
     fn empty_cache(&mut self) {
@@ -228,181 +224,102 @@ impl<'a> Translator<'a> {
         (self.doings.in_empty_cache, self.contents.empties_cache) = (true, true);
     }
 
-    fn complete(&mut self, event: &Event) {
-        let at_once = self.just_freed.take_if(|address| *address == event.address).is_some();
+    fn complete(&mut self, key: Key) {
+        if self.just_deferred.take_if(|deferred| *deferred == key).is_some() {
+            return self.free(key);
+        }
         self.defer_last_free();
-        match self.held.remove(&event.address) {
-            Some(Held { key, pending: true, .. }) if !at_once => {
-                self.pending -= 1;
-                self.completed.push(key);
-            }
-            Some(held) => self.free(held),
-            None if self.unseen > 0 => {
-                self.unseen = self.unseen.saturating_sub(event.size);
-                self.requests.push(Request::Unseen(self.unseen));
-            }
-            None => {}
-        }
+        self.pending = self.pending.saturating_sub(1);
+        self.completed.push(key);
     }
 
-    fn free(&mut self, held: Held) {
-        if held.pending {
-            self.pending -= 1
-        } else {
-            self.live = self.live.saturating_sub(held.size)
-        }
-        self.requests.push(Request::Free(held.key));
-        self.spare_keys.push(held.key);
+    #[inline]
+    fn free(&mut self, key: Key) {
+        self.requests.push(Request::Free(key));
+        self.keys.give_back(key);
     }
 
+    #[inline]
     fn defer_last_free(&mut self) {
-        if let Some(held) = self.just_freed.take().and_then(|address| self.held.get_mut(&address))
-            && !held.pending
-        {
-            (held.pending, self.contents.defers) = (true, true);
-            self.pending += 1;
-            self.live = self.live.saturating_sub(held.size);
-            self.requests.push(Request::Defer(held.key));
+        if let Some(key) = self.just_deferred.take() {
+            (self.pending, self.contents.defers) = (self.pending + 1, true);
+            self.requests.push(Request::Defer(key));
         }
     }
 
+    #[inline]
     fn flush_completed(&mut self) {
-        self.requests.extend(self.completed.iter().map(|&key| Request::Free(key)));
-        self.spare_keys.append(&mut self.completed);
+        if !self.completed.is_empty() {
+            std::mem::take(&mut self.completed).into_iter().for_each(|key| self.free(key));
+        }
     }
 
     /// Closes doings that served no request. A release among them was `empty_cache()`.
+    #[inline]
     fn settle(&mut self) {
         self.defer_last_free();
         if self.doings.released > 0 && !self.doings.in_empty_cache {
             self.empty_cache();
         }
         self.flush_completed();
-        self.take_doings();
-    }
-
-    fn take_doings(&mut self) -> Doings {
-        let doings = std::mem::take(&mut self.doings);
-        self.reserved =
-            self.reserved.saturating_add(doings.obtained).saturating_sub(doings.released);
-        doings
+        self.doings = Doings::default();
     }
 
     /// Whether the releases just made were for this request. A snapshot does not record
     /// `empty_cache()`, but the allocator releases from inside the request, under its stack.
-    fn released_for(&self, request: &Event) -> bool {
+    fn released_for(&self, request: &Seen, served: bool) -> bool {
         let doings = &self.doings;
-        if doings.in_empty_cache || (request.op == Op::Alloc && doings.obtained == 0) {
+        if doings.in_empty_cache || (served && doings.obtained == 0) {
             return false;
         }
-        let was_short = || {
-            request.op == Op::Oom
-                || self.reserved.saturating_add(doings.obtained) > self.baseline.proven()
-        };
+        let without_release = request.counters().reserved.saturating_add(doings.released);
+        let was_short = !served || without_release > self.baseline.proven();
         let snapshot = self.baseline.timeline.source() == Source::Snapshot;
         doings.refused
-            || (doings.release_stack == request.stack
-                && (request.stack != StackId::NONE || !snapshot || was_short()))
+            || (doings.release_stack == request.stack()
+                && (request.stack() != StackId::NONE || !snapshot || was_short))
     }
 
-    fn ask(&mut self, event: &Event, count: u64, answer: Answer) {
+    #[inline]
+    fn allocate(&mut self, seen: &Seen, block: &Allocation) {
+        let wanted = (block.tensor.requested, block.stream, block.pool);
+        let key = self.ask(seen, wanted, Answer::At(block.address));
+        self.keys.bind(block.slot, key);
+        self.contents.allocations += 1;
+        if self.contents.allocations == self.next_landmark {
+            self.contents.landmarks.push(seen.at);
+            self.next_landmark += curve::stretch(self.baseline.allocator.allocations);
+        }
+    }
+
+    #[inline]
+    fn ask(&mut self, seen: &Seen, (size, stream, pool): (u64, u64, u64), answer: Answer) -> Key {
         self.defer_last_free();
-        let retried = self.doings.released > 0 && self.released_for(event);
-        let obtained = self.doings.obtained;
+        let served = matches!(answer, Answer::At(_));
+        let Doings { obtained, mut released, .. } = self.doings;
         // A full retry waits for every deferred free, and uses none of them. Those completions
         // follow the request, so that a replay that does not retry does not gain by the wait.
-        let released = if retried || (event.op == Op::Oom && self.doings.released == 0) {
+        if (released > 0 && self.released_for(seen, served)) || (!served && released == 0) {
             if self.pending > 0 {
                 self.flush_completed();
             }
-            self.take_doings().released
+            self.doings = Doings::default();
         } else {
             self.settle();
-            0
-        };
-        if let Some(fatal) = self.baseline.fatal.filter(|_| answer == Answer::Fatal)
-            && fatal.mark.counters.partial
-        {
-            self.learn_totals(fatal.mark.counters.allocated, fatal.mark.counters.reserved);
+            released = 0;
         }
-        self.catch_up(event, count);
-
-        // A block that is still held at this address lost its free.
-        if let Answer::At(address) = answer
-            && let Some(stale) = self.held.remove(&address)
-        {
-            self.free(stale);
-        }
-        let key = self.spare_keys.pop().unwrap_or_else(|| {
-            self.key_count += 1;
-            self.key_count - 1
-        });
-        let Event { size, stream, pool, .. } = *event;
-        self.requests.push(Request::Alloc(Alloc {
-            tensor: Tensor { key, size, stream, pool },
-            answer,
-            released,
-            obtained,
-        }));
+        self.surroundings.catch_up(self.baseline, seen, &mut self.requests);
+        let tensor = Tensor { key: self.keys.take(), size, stream, pool };
+        self.requests.push(Request::Alloc(Alloc { tensor, answer, released, obtained }));
         self.flush_completed();
 
-        self.queues.insert((pool, stream));
-        self.contents.overflowed |=
-            self.queues.len() > MOST_QUEUES || self.key_count as usize > MOST_TENSORS;
-        if answer == Answer::Caught {
-            return self.spare_keys.push(key);
+        if self.last_queue.replace((pool, stream)) != Some((pool, stream)) {
+            self.queues.insert((pool, stream));
         }
-        self.live = self.live.saturating_add(size);
-        self.contents.peak_live = self.contents.peak_live.max(self.live);
-        if let Answer::At(address) = answer {
-            self.contents.allocations += 1;
-            let Baseline { allocator, .. } = self.baseline;
-            if self.contents.allocations.is_multiple_of(curve::stretch(allocator.allocations)) {
-                let at = Position { events: count, time_ns: event.time_ns, span: 0 };
-                let span = allocator.sample_at(at).map_or(0, |sample| sample.start.span);
-                self.contents.landmarks.push(Position { span, ..at });
-            }
-            self.held.insert(address, Held { key, size, pending: false });
-        }
-    }
-
-    /// Brings settings and capacity up to a request.
-    fn catch_up(&mut self, event: &Event, count: u64) {
-        let Baseline { allocator, process, settings, .. } = self.baseline;
-        while process
-            .settings
-            .get(self.settings_used)
-            .is_some_and(|(time_ns, _)| *time_ns <= event.time_ns)
-        {
-            self.requests.push(Request::Configure(self.settings_used));
-            self.settings_used += 1;
-        }
-        let passed = allocator.series[self.samples_used..]
-            .iter()
-            .take_while(|s| s.start.events <= count)
-            .count();
-        self.samples_used += passed;
-        let Some(sample) = allocator.series.get(self.samples_used.saturating_sub(1)) else {
-            return;
-        };
-        let mut capacity = sample.capacity;
-        if event.op == Op::Oom {
-            // The error itself has the best reading, and the driver's refusal outranks that.
-            let (free, segment) = (event.address, rules::segment_size(event.size, settings));
-            let refused = free <= segment.saturating_add(DRIVER_SLACK);
-            capacity = Some(self.reserved.saturating_add(if refused {
-                free.min(segment - 1)
-            } else {
-                free
-            }));
-            // The next request goes back to the sample's.
-            self.samples_used = self.samples_used.saturating_sub(1);
-        } else if passed == 0 {
-            return;
-        }
-        let taken =
-            allocator.total.zip(capacity).map(|(total, capacity)| total.saturating_sub(capacity));
-        let capacity = capacity.unwrap_or(self.baseline.presumed_capacity());
-        self.requests.push(Request::Room { capacity, taken: taken.unwrap_or(sample.direct) });
+        let live = seen.device().map_or(0, |device| device.layout.heap.counters.requested);
+        let failed = if answer == Answer::Fatal { size } else { 0 };
+        self.contents.peak_live = self.contents.peak_live.max(live.saturating_add(failed));
+        self.contents.largest = self.contents.largest.max(size);
+        tensor.key
     }
 }

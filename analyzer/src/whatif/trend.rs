@@ -10,31 +10,28 @@ const WINDOWS: usize = 8;
 /// A rise counts only as far as it stands this many standard errors clear of the noise.
 const CONFIDENCE: f64 = 3.0;
 
-#[derive(Debug, Clone, Copy)]
-struct Stretch {
+/// A level during one or more allocations.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Stretch {
     bytes: f64,
     /// The level, integrated over `bytes`.
     area: f64,
-    highest: i64,
+    pub highest: i64,
+    last: i64,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Trend {
     stretches: Vec<Stretch>,
     /// The bytes after which a stretch is full.
     width: f64,
-    last: i64,
 }
 
 impl Trend {
-    /// Takes the level after an allocation of `size` bytes.
-    #[inline]
-    pub fn add(&mut self, size: u64, level: i64) {
-        let next = Stretch { bytes: size as f64, area: size as f64 * level as f64, highest: level };
-        self.last = level;
+    pub fn add(&mut self, next: &Stretch) {
         match self.stretches.last_mut() {
-            Some(open) if open.bytes <= self.width => open.absorb(&next),
-            _ => self.push(next),
+            Some(open) if open.bytes <= self.width => open.absorb(next),
+            _ => self.push(*next),
         }
     }
 
@@ -56,7 +53,7 @@ impl Trend {
 
     /// How far the last level is above anything in the first half of the run.
     pub fn overshoot(&self) -> u64 {
-        self.above_first_half(self.last)
+        self.stretches.last().map_or(0, |stretch| self.above_first_half(stretch.last))
     }
 
     /// The highest level, and how far that is above anything in the first half of the run.
@@ -108,7 +105,15 @@ impl Trend {
 }
 
 impl Stretch {
-    fn absorb(&mut self, later: &Stretch) {
+    /// The level after an allocation of `size` bytes.
+    #[inline]
+    pub fn new(size: u64, level: i64) -> Self {
+        Self { bytes: size as f64, area: size as f64 * level as f64, highest: level, last: level }
+    }
+
+    #[inline]
+    pub fn absorb(&mut self, later: &Stretch) {
+        self.last = later.last;
         self.bytes += later.bytes;
         self.area += later.area;
         self.highest = self.highest.max(later.highest);
@@ -121,7 +126,7 @@ mod tests {
 
     fn trend(level: impl FnMut(i64) -> i64) -> Trend {
         let mut trend = Trend::default();
-        (0..10_000).map(level).for_each(|level| trend.add(1000, level));
+        (0..10_000).map(level).for_each(|level| trend.add(&Stretch::new(1000, level)));
         assert!(trend.stretches.len() <= 2 * STRETCHES);
         trend
     }

@@ -21,11 +21,14 @@ pub(crate) struct Trial {
     /// Both peaks are those before the failure, if it fails.
     pub peak_allocated: u64,
     pub peak_reserved: u64,
-    /// What was left at the tightest moment, counting cache that could be given back. Negative
+    /// The margin: what was left at the tightest moment, counting cache that could be given back. Negative
     /// for what a failed request lacked, and `None` if the capacity is unknown.
     pub headroom: Option<i64>,
     /// What was left, in the same sense, after serving the request that the job died on.
+    /// It is no margin, since an earlier moment may be tighter.
     pub spare_at_oom: Option<u64>,
+    /// Where steps vary: by how many percent the largest could grow into the headroom.
+    pub room_for_larger_step: Option<u64>,
     pub retries: u64,
     /// How many of the OOMs that the job caught still happen.
     pub caught_ooms: u64,
@@ -39,12 +42,17 @@ pub(crate) struct Trial {
 }
 
 impl Trial {
+    /// Whether it does so much harm that it must not be advised.
+    pub fn backfires(&self) -> bool {
+        self.side_effects.iter().any(|effect| effect.is_harmful())
+    }
+
     /// Whether it is worth taking in place of settings under which the job `ran`.
     pub(super) fn improves_on(&self, ran: &Trial) -> bool {
         let stalls_less = self.retries < ran.retries
             && self.driver_calls <= ran.driver_calls + ran.driver_calls / TOLERATED_CALLS;
         let takes_less = self.peak_reserved < ran.peak_reserved - ran.peak_reserved / LEAST_SAVING;
-        self.outcome <= ran.outcome && (stalls_less || takes_less)
+        self.outcome <= ran.outcome && !self.backfires() && (stalls_less || takes_less)
     }
 }
 
@@ -75,6 +83,8 @@ pub(crate) enum Reason {
         request: u64,
     },
     Fails(FailurePoint),
+    /// Up to 2.9, PyTorch throws where expandable segments meet a pool with its own allocator.
+    PoolRejectsExpandable,
     /// Lost events may be the cause of the failure.
     FailsAfterLoss(FailurePoint),
     /// The replay fails under the settings that ran, too.
@@ -89,6 +99,8 @@ pub(crate) enum Reason {
     /// The job filled the GPU, and the replay starts mid-run without its fragmentation.
     TidyStart,
     UnknownFraction,
+    /// A pool with its own allocator cannot expand, as it does in the replay.
+    PoolCannotExpand,
 
     /// It leaves more for the call that failed, and no reading says whether that is enough.
     UnknownRoomForCall,
@@ -105,9 +117,14 @@ pub(crate) enum Reason {
     },
     /// Memory in use rose by this much over the second half of the recording.
     SteadyRise(u64),
-    LittleToSpare(u64),
-    /// Memory in use was climbing to a new high when the job died.
-    ClimbCutShort,
+    /// Steps vary, and one that is over this many percent larger than any recorded would not fit.
+    StepsVary(u64),
+    /// It gets past the OOM with too little for the rest of the step, which was never seen.
+    LittleToSpare {
+        headroom: u64,
+    },
+    /// When the job died, memory in use was this far above anything in the first half of the run.
+    ClimbCutShort(u64),
     /// It strands up to this much, and a longer run may strand more than there is room for.
     StrandsMore(u64),
 }
@@ -126,7 +143,7 @@ pub(crate) enum FailurePoint {
 impl Reason {
     pub fn outcome(self) -> Outcome {
         match self {
-            Self::JobDied { .. } | Self::Fails(_) => Outcome::Fails,
+            Self::JobDied { .. } | Self::Fails(_) | Self::PoolRejectsExpandable => Outcome::Fails,
             _ => Outcome::Marginal,
         }
     }

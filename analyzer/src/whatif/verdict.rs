@@ -5,12 +5,13 @@ use super::baseline::Baseline;
 use super::replay::{Figures, Room, Stop};
 use super::requests::Contents;
 use super::scenario::Scenario;
+use super::side_effects::LAST_TO_THROW;
 use super::{Change, FailurePoint, Fidelity, Outcome, Reason, Trial, side_effects};
 use crate::timeline::Failure;
 
 /// Predicted peaks are good to about one part in this many, so less headroom proves nothing.
 const PEAK_ERROR: u64 = 100;
-/// After the fatal request, at least one part in this many must be left.
+/// The rest of the fatal step is unseen, so at least one part in this many must be left for it.
 const LEAST_SPARE: u64 = 20;
 /// A steady rise must be able to go on for ten times the recording, which is this many halves.
 const RISE_HORIZON: u64 = 20;
@@ -19,6 +20,9 @@ const OVERSHOOT_HORIZON: u64 = 4;
 /// Fragmentation builds up. At the job's peak there must be room for it to double, and to add this
 /// many times what it added in the second half.
 const STRANDING_HORIZON: u64 = 8;
+/// Where steps vary and one has killed the job, there must be room for one this many percent larger.
+/// A fine-tune whose data was 22% longer than recorded died again four steps later.
+const LARGER_STEP: u64 = 25;
 /// Below this share of matched addresses, the model does not describe the job's allocator.
 const LEAST_FIDELITY: f64 = 0.95;
 
@@ -64,18 +68,55 @@ impl<'a> Judge<'a> {
             return self.fact(scenario);
         }
         let reason = match figures.stop {
+            _ if self.pool_throws(scenario) => Some(Reason::PoolRejectsExpandable),
             Some(stop) if stop.as_recorded && self.frees_an_unknown_share(figures) => {
                 Some(Reason::UnknownRoomForCall)
             }
             Some(stop) => Some(self.failure(stop)),
-            None => self.distrust(scenario).or_else(|| self.risk(figures)),
+            None => self.distrust(scenario).or_else(|| self.risk(scenario, figures)),
         };
-        self.with_reason(scenario, figures, reason)
+        let mut trial = self.with_reason(scenario, figures, reason);
+        // Figures compare only where both runs got equally far, on one card.
+        if figures.stop.is_none() && figures.room == Room::Recorded {
+            let fact = self.fact(&Scenario::recorded(self.baseline));
+            let worse = side_effects::measured(&trial, &fact, self.baseline.fatal.is_some());
+            trial.side_effects.extend(worse);
+        }
+        trial
+    }
+
+    /// Whether the job would end in an exception, before memory came into it.
+    pub fn pool_throws(&self, scenario: &Scenario) -> bool {
+        let too_old = self.baseline.torch.is_some_and(|torch| torch <= LAST_TO_THROW);
+        too_old && self.expands_foreign_pool(scenario)
+    }
+
+    fn expands_foreign_pool(&self, scenario: &Scenario) -> bool {
+        self.contents.pool_has_own_allocator && scenario.adds_expandable(self.baseline)
+    }
+
+    /// Whether all before the fatal request is just as recorded. The job is then known to get that
+    /// far, however tight it was.
+    fn changes_only_the_end(&self, scenario: &Scenario, figures: &Figures) -> bool {
+        scenario.change == Some(Change::EmptyCacheFirst)
+            && scenario.settings == self.baseline.settings
+            && figures.room == Room::Recorded
+    }
+
+    fn headroom(&self, scenario: &Scenario, figures: &Figures) -> Option<i64> {
+        let spare = figures.spare_at_oom.filter(|_| self.changes_only_the_end(scenario, figures));
+        figures.limit.and(spare.map(|spare| spare as i64).or(margin(figures)))
+    }
+
+    fn room_for_larger_step(&self, scenario: &Scenario, figures: &Figures) -> Option<u64> {
+        let headroom = self.headroom(scenario, figures).filter(|_| figures.stop.is_none())?;
+        self.baseline.variation?.room_to_grow(figures.gauge.peak_allocated, headroom.max(0) as u64)
     }
 
     /// The recorded settings on the recorded card: what happened needs no prediction.
     fn fact(&self, scenario: &Scenario) -> Trial {
-        let died = self.baseline.fatal.map(|fatal| Reason::JobDied { request: fatal.event.size });
+        let died =
+            self.baseline.fatal.map(|fatal| Reason::JobDied { request: fatal.request().size });
         let trial = self.with_reason(scenario, self.guided, died);
         let headroom = match died {
             None => trial.headroom.map(|left| left.max(0)),
@@ -90,13 +131,14 @@ impl<'a> Judge<'a> {
             peak_reserved: self.baseline.proven(),
             headroom: self.recorded_limit().and(headroom),
             spare_at_oom: None,
+            room_for_larger_step: trial
+                .room_for_larger_step
+                .filter(|_| died.is_none() && self.recorded_limit().is_some()),
             ..trial
         }
     }
 
     fn with_reason(&self, scenario: &Scenario, figures: &Figures, reason: Option<Reason>) -> Trial {
-        // Counts compare only where both replays got equally far.
-        let recorded_calls = figures.stop.is_none().then_some(self.guided.driver_calls);
         let Figures { limit, caught_ooms, driver_calls, .. } = *figures;
         Trial {
             conf: scenario.conf.clone(),
@@ -106,13 +148,14 @@ impl<'a> Judge<'a> {
             reason,
             peak_allocated: figures.gauge.peak_allocated,
             peak_reserved: figures.gauge.peak_reserved,
-            headroom: limit.and(margin(figures)),
+            headroom: self.headroom(scenario, figures),
             spare_at_oom: limit.and(figures.spare_at_oom),
+            room_for_larger_step: self.room_for_larger_step(scenario, figures),
             retries: figures.stats.retries,
             caught_ooms,
             driver_calls,
             smallest_capacity: None,
-            side_effects: side_effects::list(self.baseline, scenario, driver_calls, recorded_calls),
+            side_effects: side_effects::known(self.baseline, self.contents, scenario),
             curve: figures.gauge.curve.points(&self.contents.landmarks),
         }
     }
@@ -121,7 +164,7 @@ impl<'a> Judge<'a> {
     /// no reading to say whether that is enough.
     fn frees_an_unknown_share(&self, figures: &Figures) -> bool {
         let holds_less = |fatal: &Failure| {
-            fatal.event.op.is_call() && figures.stats.reserved < fatal.mark.counters.reserved
+            fatal.request().is_call() && figures.stats.reserved < fatal.mark.counters.reserved
         };
         figures.room == Room::Recorded
             && !self.baseline.knows_capacity
@@ -152,12 +195,13 @@ impl<'a> Judge<'a> {
             (died && !self.reproduces_the_end(), Reason::ControlSurvivesToo),
             (!died && starts_tidy, Reason::TidyStart),
             (baseline.hidden_cap.is_some() && keeps_fraction, Reason::UnknownFraction),
+            (self.expands_foreign_pool(scenario), Reason::PoolCannotExpand),
         ];
-        doubts.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| reason)
+        first_that_holds(doubts)
     }
 
     /// Why a replay that got to the end may not be what the real job would do.
-    fn risk(&self, figures: &Figures) -> Option<Reason> {
+    fn risk(&self, scenario: &Scenario, figures: &Figures) -> Option<Reason> {
         let (proven, gauge) = (self.baseline.proven(), &figures.gauge);
         if figures.room == Room::Recorded && !self.baseline.knows_capacity {
             let error = if self.baseline.was_full() { proven / PEAK_ERROR } else { 0 };
@@ -165,36 +209,42 @@ impl<'a> Judge<'a> {
             return (needed > proven).then_some(Reason::UnknownCapacity { needed, proven });
         }
         let limit = figures.limit?;
-        if figures.crowding > 0 {
-            return Some(Reason::Crowding(figures.crowding));
-        }
-        let (rise, left) =
-            (gauge.fullness.rise(), figures.spare_at_oom.unwrap_or(gauge.headroom.max(0) as u64));
-        let runs_out = !self.baseline.finished() && rise.saturating_mul(RISE_HORIZON) > left;
-        (self.risk_after_oom(figures, limit))
-            .or(too_close(gauge.headroom, limit))
-            .or(runs_out.then_some(Reason::SteadyRise(rise)))
-    }
-
-    fn risk_after_oom(&self, figures: &Figures, limit: u64) -> Option<Reason> {
-        let (spare, request) = (figures.spare_at_oom?, self.baseline.fatal?.event.size);
-        let (stranded, growth) = figures.gauge.stranded.high();
+        let headroom = self.headroom(scenario, figures).unwrap_or(i64::MAX).max(0) as u64;
+        let (spare, died) =
+            (figures.spare_at_oom.unwrap_or(headroom), figures.spare_at_oom.is_some());
+        let predicted = !self.changes_only_the_end(scenario, figures);
+        let (climb, rise) = (gauge.fullness.overshoot(), gauge.fullness.rise());
+        let (stranded, growth) = gauge.stranded.high();
         let stranded = stranded as u64;
         let at_worst =
             figures.stats.peak_allocated + stranded + (STRANDING_HORIZON * growth).max(stranded);
-        if spare < (limit / LEAST_SPARE).max(request) {
-            Some(Reason::LittleToSpare(spare))
-        } else if figures.gauge.fullness.overshoot().saturating_mul(OVERSHOOT_HORIZON) > spare {
-            Some(Reason::ClimbCutShort)
-        } else {
-            (at_worst > limit).then_some(Reason::StrandsMore(stranded))
-        }
+        let strands_much = stranded >= limit / PEAK_ERROR && at_worst > limit;
+        let goes_on = !self.baseline.finished();
+        let larger = self.room_for_larger_step(scenario, figures).unwrap_or(u64::MAX);
+        let risks = [
+            (figures.crowding > 0, Reason::Crowding(figures.crowding)),
+            (died && predicted && larger < LARGER_STEP, Reason::StepsVary(larger)),
+            (died && spare < limit / LEAST_SPARE, Reason::LittleToSpare { headroom }),
+            (died && climb.saturating_mul(OVERSHOOT_HORIZON) > spare, Reason::ClimbCutShort(climb)),
+            (died && predicted && strands_much, Reason::StrandsMore(stranded)),
+            (is_too_close(headroom, limit), Reason::TooClose { headroom }),
+            (goes_on && rise.saturating_mul(RISE_HORIZON) > spare, Reason::SteadyRise(rise)),
+        ];
+        first_that_holds(risks)
     }
+}
+
+fn first_that_holds(reasons: impl IntoIterator<Item = (bool, Reason)>) -> Option<Reason> {
+    reasons.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| reason)
+}
+
+fn is_too_close(headroom: u64, limit: u64) -> bool {
+    headroom < limit / PEAK_ERROR
 }
 
 pub(super) fn too_close(headroom: i64, limit: u64) -> Option<Reason> {
     let headroom = headroom.max(0) as u64;
-    (headroom < limit / PEAK_ERROR).then_some(Reason::TooClose { headroom })
+    is_too_close(headroom, limit).then_some(Reason::TooClose { headroom })
 }
 
 /// What was left at the tightest moment, or negated, what the failed request lacked.

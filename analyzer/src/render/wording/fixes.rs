@@ -13,6 +13,9 @@ impl Fix {
     pub fn text(&self) -> String {
         match &self.replay {
             Some(replay) if replay.overridden => format!("{OWN_SETTINGS} {}", action(self)),
+            Some(replay) if replay.changes_settings && self.change.is_some() => {
+                format!("{} Do it only together with {}.", action(self), replay.run.conf)
+            }
             _ => action(self),
         }
     }
@@ -125,11 +128,11 @@ fn action(fix: &Fix) -> String {
 
 fn result(Replay { run, own, job_died, .. }: &Replay) -> String {
     let reason = run.reason.as_ref().map_or(String::new(), |reason| format!(": {reason}"));
-    match (run.outcome, run.spare_at_oom, own) {
+    match (run.outcome, run.margin(), own) {
         (Outcome::Fails, ..) => format!("In replay this is not enough{reason}."),
         (Outcome::Marginal, ..) if *job_died => format!("Replay cannot promise it{reason}."),
-        (Outcome::Fits, Some(spare), _) => {
-            format!("In replay the failed request fits, with {} to spare.", bytes(spare))
+        (Outcome::Fits, Some(margin), _) if *job_died => {
+            format!("In replay the job gets past its OOM, with {margin}.")
         }
         (.., Some(own)) if !job_died => format!(
             "In replay: {} reserved at the peak (was {}), {} retries (was {}), {} driver calls (was {}).{}",

@@ -3,7 +3,7 @@
 use crate::allocator::version::Version;
 use crate::units::{bytes, count, counted};
 use crate::whatif::{
-    Card, CardBasis, Caveat, Change, FailurePoint, Reason, SideEffect, Unavailable,
+    Card, CardBasis, Caveat, Change, FailurePoint, Reason, SideEffect, Trial, Unavailable,
 };
 use serde::{Serialize, Serializer};
 use std::fmt::{self, Display, Formatter};
@@ -43,6 +43,30 @@ impl Change {
     }
 }
 
+impl Trial {
+    /// The one margin that is ever quoted, as a phrase such as "2.10 GiB to spare at ...".
+    pub(crate) fn margin(&self) -> Option<String> {
+        let headroom = u64::try_from(self.headroom?).ok()?;
+        let larger = match self.room_for_larger_step {
+            Some(percent @ 1..100) => {
+                format!(", enough for a step {percent}% larger than the largest recorded")
+            }
+            Some(percent @ 100..) => format!(
+                ", enough for a step {:.1} times the largest recorded",
+                1.0 + (percent / 10) as f64 / 10.0
+            ),
+            _ => String::new(),
+        };
+        Some(format!("{} to spare at the tightest moment{larger}", bytes(headroom)))
+    }
+
+    /// Why it must not be advised, in whole sentences.
+    pub(crate) fn harm(&self) -> String {
+        let harmful = self.side_effects.iter().filter(|effect| effect.is_harmful());
+        harmful.map(ToString::to_string).collect::<Vec<_>>().join(" ")
+    }
+}
+
 /// A clause.
 impl Display for Reason {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
@@ -76,22 +100,31 @@ impl Display for Reason {
                 bytes(held)
             ),
             Self::TooClose { headroom } => format!(
-                "only {} is left at the tightest moment, which is too close to call",
+                "it leaves {} to spare at the tightest moment, which is within the error of a replay",
                 bytes(headroom)
             ),
             Self::SteadyRise(rise) => format!(
-                "memory in use is still climbing, by {} over the second half of the recording",
+                "memory in use keeps growing, by {} over the second half of the recording, so a longer run would use up the room",
                 bytes(rise)
             ),
-            Self::LittleToSpare(spare) => format!(
-                "it gets past the failed request with only {} to spare, and the recording ends there",
-                bytes(spare)
+            Self::StepsVary(0) => "the job's steps vary in size, and there is no room for one larger than the largest recorded".into(),
+            Self::StepsVary(percent) => format!(
+                "the job's steps vary in size, and there is room only for one {percent}% larger than the largest recorded"
             ),
-            Self::ClimbCutShort => "memory in use was climbing to a new high when the job died, and the recording does not show how far".into(),
+            Self::LittleToSpare { headroom } => format!(
+                "it gets past the failed request with {} to spare, and the rest of that step, which was never recorded, may need more",
+                bytes(headroom)
+            ),
+            Self::ClimbCutShort(climb) => format!(
+                "the job was still taking more when it died, {} more than at any time in the first half of the run, and the recording does not show where that ends",
+                bytes(climb)
+            ),
             Self::StrandsMore(stranded) => format!(
-                "it still strands up to {}, and a longer run may strand more than there is room for",
+                "up to {} is still lost in gaps between tensors, and a longer run may lose more than there is room for",
                 bytes(stranded)
             ),
+            Self::PoolRejectsExpandable => "the job has a MemPool with its own allocator, as vLLM's sleep mode does, and up to PyTorch 2.9 that cannot be used with expandable segments".into(),
+            Self::PoolCannotExpand => "the job has a MemPool with its own allocator, as vLLM's sleep mode does, and that pool cannot expand as it does in the replay".into(),
         })
     }
 }
@@ -122,6 +155,21 @@ impl Display for SideEffect {
             Self::NeedsNewerTorch => "max_non_split_rounding_mb needs PyTorch 2.6 or later.".into(),
             Self::PadsTensors => "roundup_power2_divisions pads every tensor, which can itself run a job out of memory.".into(),
             Self::CollectionIsIdle => "garbage_collection_threshold does nothing unless the job also sets a memory fraction.".into(),
+            Self::PoolMayRejectExpandable => "If one of the job's pools is a MemPool with its own allocator, as in vLLM's sleep mode, PyTorch up to 2.9 throws an error under expandable segments.".into(),
+            Self::TakesMore { peak, recorded } => format!(
+                "It takes {} of the GPU where the job took {}.",
+                bytes(peak),
+                bytes(recorded)
+            ),
+            Self::StartsRetrying(retries) => format!(
+                "It fills the GPU, which the job never did, and stalls {} to release its cache.",
+                counted(retries, "time")
+            ),
+            Self::MoreCaughtOoms { ooms, recorded } => format!(
+                "The job would have to catch {}, where it caught {}.",
+                counted(ooms, "OOM"),
+                count(recorded)
+            ),
             Self::MoreDriverCalls { calls, recorded } => format!(
                 "It goes to the driver {} times where the job went {} times, which costs time.",
                 count(calls),
@@ -148,6 +196,10 @@ impl Display for Caveat {
                 bytes(proven)
             ),
             Self::UnknownOutside => "The recording does not show what lay outside PyTorch's allocator, so all of --capacity goes to it. CUDA's context alone takes 0.5 GiB or more of a card.".into(),
+            Self::NeighboursLeftBehind(held) => format!(
+                "Other processes held up to {} of the recorded card. On any other card they are left out, unless you pass --with-neighbours.",
+                bytes(held)
+            ),
             Self::UnknownFraction => "The job ran out of memory while the GPU had room, which points to a memory fraction. Its value was not recorded, so the replay takes the highest that would have refused.".into(),
             Self::CaughtOoms(caught) => format!(
                 "The job caught {} and went on. A replay may fail on those too; where it does not, the real job would take another path than the one recorded.",

@@ -8,7 +8,9 @@ use crate::simulator::{Action, Key, OutOfMemory, Request, Simulator, Stats};
 use crate::timeline::{Filter, Timeline};
 use crate::units::{MIB, SECOND};
 use crate::whatif::{Options, WhatIf, search};
-use ingcap::{Capture, Event, Exit, MemoryCap, Note, Op, Process, Source, Writer};
+use ingcap::{
+    Capture, Event, Exit, Gpu, GpuSample, GpuUser, MemoryCap, Note, Op, Process, Source, Writer,
+};
 
 const PID: u32 = 7;
 pub const CARD_MIB: u64 = 16_000;
@@ -106,6 +108,32 @@ impl Job {
         );
     }
 
+    /// NVML's reading, which tells the job's context from a neighbour.
+    pub fn share_with_neighbour(&mut self, context_mib: u64, neighbour_mib: u64) {
+        self.outside = (context_mib + neighbour_mib) * MIB;
+        self.allocator.set_capacity(CARD_MIB * MIB - self.outside);
+        let (uuid, total_bytes) = ("GPU-0".to_owned(), CARD_MIB * MIB);
+        self.note(Note::Gpu(Gpu { uuid: uuid.clone(), total_bytes, ..Gpu::default() }));
+        self.describe();
+        let user = |pid, bytes| GpuUser { pid, bytes, matched: true, ..GpuUser::default() };
+        let own = context_mib * MIB + self.stats().reserved;
+        let users = vec![user(PID, own), user(PID + 1, neighbour_mib * MIB)];
+        self.now_ns += 100 * SECOND;
+        let (free_bytes, began_ns) = (self.free_bytes(), self.now_ns);
+        self.note(Note::GpuSample(GpuSample { uuid, began_ns, used_bytes: 0, free_bytes, users }));
+    }
+
+    fn describe(&mut self) {
+        let (torch, devices) = (self.torch.to_owned(), vec!["GPU-0".to_owned()]);
+        self.note(Note::Process(Process { pid: PID, torch, devices, ..Process::default() }));
+    }
+
+    /// A library other than PyTorch's allocator gets the memory for the next segment.
+    pub fn supply_from_library(&mut self, mib: u64) {
+        let library = self.writer.string("cumem_allocator.so");
+        self.write(Op::CuMemAlloc, Event { size: mib * MIB, library, ..Event::default() });
+    }
+
     pub fn limit_to(&mut self, fraction: f64) {
         self.allocator.set_memory_fraction(fraction);
         self.note(Note::MemoryCap(MemoryCap {
@@ -167,11 +195,7 @@ impl Job {
 
     /// Ends the job, and replays its capture.
     pub fn what_if(mut self, ended: Ended, options: &Options) -> anyhow::Result<WhatIf> {
-        self.note(Note::Process(Process {
-            pid: PID,
-            torch: self.torch.to_owned(),
-            ..Process::default()
-        }));
+        self.describe();
         self.note(Note::Exit(Exit {
             pid: PID,
             code: Some(ended.is_err().into()),

@@ -1,3 +1,4 @@
+mod advice;
 mod job;
 
 use super::Outcome::{Fails, Fits, Marginal};
@@ -93,10 +94,10 @@ fn a_leak_is_not_fixed_by_a_bigger_card() {
         &Options { capacity: Some(Capacity::Exact(3 * CARD_MIB * MIB)), ..everything() },
     );
     assert!(
-        result
-            .runs
-            .iter()
-            .all(|run| matches!(run.reason, Some(Reason::SteadyRise(_) | Reason::ClimbCutShort))),
+        result.runs.iter().all(|run| matches!(
+            run.reason,
+            Some(Reason::SteadyRise(_) | Reason::ClimbCutShort(_))
+        )),
         "{result:#?}"
     );
 }
