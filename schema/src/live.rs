@@ -111,6 +111,11 @@ impl Live {
         notes.chain(events.map(Item::Event))
     }
 
+    /// The `Alloc` of the block that begins at an address, if it is live or pending.
+    pub fn block(&self, pid: u32, device: Option<u8>, address: u64) -> Option<&Event> {
+        self.processes.get(&pid)?.devices.get(&device)?.blocks.at(address)
+    }
+
     /// The number of live segments, blocks and holdings.
     pub fn count(&self) -> usize {
         let on_device = |device: &DeviceState| device.segments.count() + device.blocks.count();

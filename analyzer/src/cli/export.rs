@@ -106,7 +106,7 @@ fn to_torch(analysis: &Analysis) -> Result<Vec<u8>> {
             "the snapshot lacks the segments that were made before recording began, and the tensors in them.",
         );
     }
-    let snapshot = torch::snapshot(recording, timeline, main);
+    let snapshot = torch::snapshot(recording, timeline, main)?;
     if snapshot.clipped {
         warn(&format!("the trace holds the last {} events.", count(torch::MAX_EVENTS as u64)));
     }

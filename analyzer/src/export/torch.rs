@@ -1,10 +1,12 @@
 //! Writes one process as the snapshot that PyTorch would have dumped at its OOM, or at its end.
 
 use super::pickler::{Memo, Pickler};
-use crate::input::recording::{Piece, Recording};
+use crate::input::recording::Recording;
+use crate::state::{Fact, Follower, Seen, Until};
 use crate::timeline::{BlockView, History, Position, SegmentView, State, Timeline};
-use ingcap::{Decoder, Event, Flags, Frame, Missing, Op, StackId};
-use rustc_hash::FxHashMap;
+use anyhow::Result;
+use ingcap::{Event, Frame, Missing, Op, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::ControlFlow;
 
 /// PyTorch's viewer needs about a gigabyte for this many.
@@ -17,11 +19,15 @@ pub(crate) struct Snapshot {
 }
 
 /// Covers every device of the process that `main` belongs to, at `main`'s focus.
-pub(crate) fn snapshot(recording: &Recording, timeline: &Timeline, main: &History) -> Snapshot {
+pub(crate) fn snapshot(
+    recording: &Recording,
+    timeline: &Timeline,
+    main: &History,
+) -> Result<Snapshot> {
     let at = main.fatal_or_end().at;
     let of_process = timeline.allocators.iter().filter(|other| other.process == main.process);
     let wanted: Vec<_> = of_process.map(|allocator| (allocator, at)).collect();
-    let (trace, clipped) = trace(recording, timeline, main, at);
+    let (trace, clipped) = trace(recording, timeline, main, at)?;
     let mut out = Output {
         pickler: Pickler::new(),
         timeline,
@@ -50,7 +56,7 @@ pub(crate) fn snapshot(recording: &Recording, timeline: &Timeline, main: &Histor
         out.pickler.text(last.map_or("", |(_, text)| text)).end_dict();
     }
     out.pickler.text("external_annotations").begin_list().end_list().end_dict();
-    Snapshot { pickle: out.pickler.finish(), clipped }
+    Ok(Snapshot { pickle: out.pickler.finish(), clipped })
 }
 
 /// The process's last events up to `at`, in PyTorch's terms, and whether there were more.
@@ -59,64 +65,54 @@ fn trace(
     timeline: &Timeline,
     main: &History,
     at: Position,
-) -> (Vec<Event>, bool) {
+) -> Result<(Vec<Event>, bool)> {
     let from_ns = timeline.start_ns.max(timeline.processes[main.process].first_ns);
     let (mut parts, mut count) = (Vec::new(), 0);
-    for span in recording.spans().into_iter().take(at.span + 1).rev() {
-        if count > MAX_EVENTS || recording.header(span.end - 1).last_ns < from_ns {
+    for (span, chunks) in recording.spans().into_iter().enumerate().take(at.span + 1).rev() {
+        if count > MAX_EVENTS || recording.header(chunks.end - 1).last_ns < from_ns {
             break;
         }
-        let mut part = Vec::new();
-        // Each live block's size, and whether its free was requested.
-        let mut blocks: FxHashMap<u64, (u64, bool)> = FxHashMap::default();
-        let _ = recording.read(span, &mut Decoder::default(), |piece| {
-            let (events, restated) = match piece {
-                Piece::Checkpoint { chunk, .. } => (&chunk.events[..], true),
-                Piece::Events { header, chunk } => {
-                    let wanted = at.events.saturating_sub(header.first_event);
-                    (&chunk.events[..wanted.min(chunk.events.len() as u64) as usize], false)
-                }
-                Piece::Gap(_) => return ControlFlow::<()>::Continue(()),
-            };
-            for event in events.iter().filter(|event| event.pid == main.pid) {
-                translate(event, &mut blocks, |entry| {
-                    part.extend((!restated && event.time_ns >= from_ns).then_some(entry));
-                });
+        let (mut part, mut asked) = (Vec::new(), FxHashSet::default());
+        let until = if span == at.span { Until::Position(at) } else { Until::EndOfSpan(span) };
+        let mut follower = Follower::new(recording, span).only([main.pid]).with_both_steps();
+        follower.run(recording, until, |seen| {
+            if !seen.restated && seen.time_ns() >= from_ns {
+                translate(seen, &mut asked, &mut part);
             }
             if part.len() > 2 * MAX_EVENTS {
                 part.drain(..part.len() - MAX_EVENTS - 1);
             }
-            ControlFlow::Continue(())
-        });
+            ControlFlow::<()>::Continue(())
+        })?;
         count += part.len();
         parts.push(part);
     }
     let skipped = count.saturating_sub(MAX_EVENTS);
-    (parts.into_iter().rev().flatten().skip(skipped).collect(), skipped > 0)
+    Ok((parts.into_iter().rev().flatten().skip(skipped).collect(), skipped > 0))
 }
 
-/// PyTorch always gives both steps of a free, each with its size.
-fn translate(event: &Event, blocks: &mut FxHashMap<u64, (u64, bool)>, mut emit: impl FnMut(Event)) {
-    match event.op {
-        Op::Alloc => {
-            blocks.insert(event.address, (event.size, event.flags.has(Flags::PENDING)));
-            emit(*event);
+/// PyTorch always gives both steps of a free, each with its size. `asked` has the blocks of
+/// unknown origin for which only the first was given.
+fn translate(seen: &Seen, asked: &mut FxHashSet<u64>, trace: &mut Vec<Event>) {
+    const BOTH: &[Op] = &[Op::FreeRequested, Op::FreeCompleted];
+    let event = seen.recorded();
+    let (ops, size): (&[Op], _) = match seen.fact {
+        Fact::Alloc(block) => (&[Op::Alloc], block.tensor.requested),
+        Fact::Free(block) => (BOTH, block.tensor.requested),
+        Fact::FreeDeferred(block) => (&BOTH[..1], block.tensor.requested),
+        Fact::FreeCompleted(block) => (&BOTH[1..], block.tensor.requested),
+        Fact::UnknownFree { size, completed: false } => {
+            asked.insert(event.address);
+            (&BOTH[..1], size)
         }
-        Op::FreeRequested | Op::FreeCompleted => {
-            let (size, requested) = blocks.remove(&event.address).unwrap_or((event.size, false));
-            if !requested {
-                emit(Event { op: Op::FreeRequested, size, ..*event });
-            }
-            match event.op {
-                Op::FreeCompleted => emit(Event { size, ..*event }),
-                _ => drop(blocks.insert(event.address, (size, true))),
-            }
+        Fact::UnknownFree { size, .. } if asked.remove(&event.address) => (&BOTH[1..], size),
+        Fact::UnknownFree { size, .. } => (BOTH, size),
+        Fact::SegmentObtained { .. } | Fact::SegmentReleased { .. } | Fact::Oom(_) => {
+            (&[event.op], event.size)
         }
-        Op::SegmentAlloc | Op::SegmentFree | Op::SegmentMap | Op::SegmentUnmap | Op::Oom => {
-            emit(*event)
-        }
-        _ => {}
-    }
+        _ => return,
+    };
+    trace.extend(ops.iter().map(|&op| Event { op, size, ..*event }));
 }
 
 struct Output<'a> {

@@ -92,3 +92,17 @@ impl RestatedBlock {
         }
     }
 }
+
+/// The device address or handle that an event concerns.
+pub(crate) fn address_of(event: &Event) -> Option<u64> {
+    Some(event.address).filter(|&address| address > 0 && !reports_bytes(event))
+}
+
+/// What an event states besides an address and a size: free or allocated bytes, a handle or a pitch.
+pub(crate) fn second_figure(event: &Event) -> Option<u64> {
+    if reports_bytes(event) { Some(event.address) } else { Some(event.aux).filter(|&aux| aux > 0) }
+}
+
+fn reports_bytes(event: &Event) -> bool {
+    matches!(event.op, Op::Oom | Op::Totals | Op::CudaMemGetInfo | Op::CuMemGetInfo)
+}

@@ -30,6 +30,8 @@ pub(crate) struct Gap {
     pub time_ns: Range<u64>,
     pub events: u64,
     pub cause: String,
+    /// The chunk is there, and cannot be read.
+    pub damaged: bool,
 }
 
 impl Recording {
@@ -124,6 +126,7 @@ impl Recording {
             time_ns: header.first_ns..header.last_ns,
             events: new_events(header),
             cause: format!("chunk {} is damaged: {error}", header.sequence),
+            damaged: true,
         })
     }
 
@@ -166,6 +169,7 @@ impl Gap {
             time_ns: before.last_ns..next.first_ns.max(before.last_ns),
             events: next.first_event.saturating_sub(before.first_event + new_events(before)),
             cause: format!("{} missing or unreadable", crate::units::counted(missing, "chunk")),
+            damaged: false,
         })
     }
 }

@@ -5,7 +5,7 @@ use super::walk::{Limit, Walk};
 use super::{Fact, LiveState, Position, Seen};
 use crate::input::recording::{Gap, Recording};
 use anyhow::Result;
-use ingcap::{ChunkKind, Decoder, Header};
+use ingcap::{Chunk, ChunkKind, Decoder, Header};
 use std::ops::ControlFlow;
 
 /// Where a run stops.
@@ -92,9 +92,9 @@ impl Follower {
         self.in_doubt
     }
 
-    /// The header of the chunk that it would read next.
-    pub fn next_chunk<'r>(&self, recording: &'r Recording) -> Option<&'r Header> {
-        recording.index_from(self.next_sequence).map(|index| recording.header(index))
+    /// The chunk that it last decoded.
+    pub fn chunk(&self) -> &Chunk {
+        self.decoder.chunk()
     }
 
     /// Moves on with nobody watching.

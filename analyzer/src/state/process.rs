@@ -35,6 +35,11 @@ impl ProcessState {
         self.devices.iter().find(|(known, _)| *known == number).map(|(_, index)| *index)
     }
 
+    /// Indexes into the state's `devices`.
+    pub fn device_indexes(&self) -> impl Iterator<Item = usize> {
+        self.devices.iter().map(|(_, index)| *index)
+    }
+
     pub(super) fn describe(&mut self, info: &ingcap::Process) {
         let version_changed = self.info.torch != info.torch;
         (self.info, self.described) = (info.clone(), true);

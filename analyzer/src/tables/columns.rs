@@ -5,6 +5,7 @@ use super::cursor::{Column, Definition};
 use super::lives::{Allocations, End, Life, Segments};
 use super::sources::{Events, FrameRow, Frames, ProcessRow, Processes};
 use super::{Cell, Heading, Table, Type};
+use crate::input::facts::{address_of, second_figure};
 use crate::timeline::sites::is_library;
 use ingcap::{Effect, Event, Flags, Op};
 
@@ -92,9 +93,9 @@ fn events() -> Vec<Column<Event>> {
         "timestamp" Integer "Nanoseconds since the capture began; for a call, when it returned" => event.time_ns;
         "op" Text "alloc, free_requested, free_completed, segment_alloc, segment_free, segment_map, segment_unmap, oom, empty_cache, totals, pool_release, or a call such as cudaMalloc or cuMemCreate" => event.op.name();
         "size" Integer "Bytes requested; total bytes for MemGetInfo, reserved bytes for totals" => Some(event.size).filter(|&size| size > 0);
-        "address" Integer "Device address, or the handle for cuMemCreate and cuMemRelease" => Some(event.address).filter(|&address| address > 0 && !reports_bytes(event));
+        "address" Integer "Device address, or the handle for cuMemCreate and cuMemRelease" => address_of(event);
         "arg0" Integer "The address for a call that frees, else the size" => if event.op.effect() == Effect::Frees { event.address } else { event.size };
-        "arg1" Integer "Free bytes for oom and MemGetInfo, allocated bytes for totals, the handle for cuMemMap, or a pitch" => if reports_bytes(event) { Some(event.address) } else { Some(event.aux).filter(|&aux| aux > 0) };
+        "arg1" Integer "Free bytes for oom and MemGetInfo, allocated bytes for totals, the handle for cuMemMap, or a pitch" => second_figure(event);
         "duration_ns" Integer "How long a call took" => Some(event.duration_ns).filter(|&ns| ns > 0);
         "result" Integer "A call's error code: 0 is success and 2 is out of memory" => event.op.is_call().then_some(event.result);
         "nested" Integer "1 for a driver call inside a runtime call that has a row too" => event.flags.has(Flags::NESTED);
@@ -102,10 +103,6 @@ fn events() -> Vec<Column<Event>> {
         "unix_ns" Integer "timestamp by the node's wall clock" => wall_clock(event.time_ns, context);
     };
     with_origin(own)
-}
-
-fn reports_bytes(event: &Event) -> bool {
-    matches!(event.op, Op::Oom | Op::Totals | Op::CudaMemGetInfo | Op::CuMemGetInfo)
 }
 
 fn wall_clock(time_ns: u64, context: &Context) -> Option<u64> {

@@ -1,11 +1,13 @@
-//! Pairs each allocation or segment with its end: the rows of `allocations` and `segments`.
+//! The rows of `allocations` and `segments`: each from its beginning to its end, as the live state
+//! pairs them.
 
-use super::context::Context;
-use super::cursor::Source;
-use crate::input::recording::Piece;
-use ingcap::{Event, Flags, Holdings, Item, Note, Op};
+use super::cursor::{Reading, Source};
+use crate::state::{Fact, Follower, LiveState, Seen, Until};
+use anyhow::Result;
+use ingcap::{Effect, Event, Extent, Flags, Note, Ranges};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{ControlFlow, Range, RangeInclusive};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum End {
@@ -56,11 +58,14 @@ impl Life {
     }
 }
 
-/// Process, device and address.
-type Key = (u32, Option<u8>, u64);
+impl Extent for Life {
+    fn range(&self) -> Range<u64> {
+        self.event.range()
+    }
 
-fn key(event: &Event) -> Key {
-    (event.pid, event.device, event.address)
+    fn part(&self, range: Range<u64>) -> Self {
+        Self { event: self.event.part(range), ..*self }
+    }
 }
 
 pub(super) type Allocations = Lives<false>;
@@ -68,158 +73,208 @@ pub(super) type Segments = Lives<true>;
 
 #[derive(Default)]
 pub(super) struct Lives<const SEGMENTS: bool> {
-    open: BTreeMap<Key, Life>,
-    /// Memory taken straight from CUDA, by pid.
-    direct: BTreeMap<u32, Holdings>,
-    identities: BTreeMap<u32, u64>,
-    /// Whether every event since the last checkpoint taken was seen, so the next adds nothing.
-    current: bool,
-    restating: bool,
+    follower: Option<Follower>,
+    open: Open<SEGMENTS>,
+}
+
+/// The rows that have not ended.
+#[derive(Default)]
+struct Open<const SEGMENTS: bool> {
+    /// One for each of the state's devices.
+    devices: Vec<OnDevice>,
+    /// The process that each pid named when it was last described.
+    holders: FxHashMap<u32, usize>,
+    /// The processes whose rows were given.
+    closed: FxHashSet<usize>,
     /// What was open before a gap, until the checkpoint after it has been read.
-    doubtful: BTreeMap<(Key, u64), Life>,
+    doubtful: BTreeMap<Identity, Life>,
+}
+
+#[derive(Default)]
+struct OnDevice {
+    by_slot: Vec<Option<Life>>,
+    /// Pages are unmapped in other pieces than they were mapped in, so a row may be split.
+    segments: Ranges<Life>,
+}
+
+/// Process, device, address and time: the same in a checkpoint as when it happened.
+type Identity = (u32, Option<u8>, u64, u64);
+
+fn identity(event: &Event) -> Identity {
+    (event.pid, event.device, event.address, event.time_ns)
 }
 
 impl<const SEGMENTS: bool> Source for Lives<SEGMENTS> {
     type Row = Life;
     const TIMED: bool = true;
 
-    fn take(&mut self, piece: &Piece, _: &Context, rows: &mut Vec<Life>) {
-        let (chunk, restated) = match piece {
-            Piece::Gap(_) => return self.current = false,
-            Piece::Checkpoint { chunk, first, .. } => {
-                if *first && !self.current {
-                    let open = self.drain(0..=u32::MAX);
-                    self.doubtful.extend(open.map(|l| ((key(&l.event), l.event.time_ns), l)));
-                    (self.current, self.restating) = (true, true);
-                }
-                if !self.restating {
-                    return;
-                }
-                (chunk, true)
+    fn read(&mut self, reading: &mut Reading, rows: &mut Vec<Life>) -> Result<()> {
+        let (recording, span) = (reading.recording, reading.first_span);
+        let follower =
+            self.follower.get_or_insert_with(|| Follower::new(recording, span).with_both_steps());
+        let mut damaged = false;
+        follower.run(recording, Until::EndOfChunk, |seen| {
+            if let Fact::Gap(gap) = seen.fact {
+                reading.warn_of(gap);
+                damaged = gap.damaged;
             }
-            Piece::Events { chunk, .. } => {
-                self.settle(rows);
-                (chunk, false)
-            }
-        };
-        for item in chunk.items() {
-            match item {
-                Item::Event(event) if SEGMENTS => self.segment(event, restated, rows),
-                Item::Event(event) => self.allocation(event, restated, rows),
-                Item::Note(time_ns, note) => self.note(time_ns, note, rows),
-            }
+            self.open.observe(seen, rows);
+            ControlFlow::<()>::Continue(())
+        })?;
+        if !damaged {
+            reading.absorb(follower.chunk());
         }
+        Ok(())
     }
 
     fn waits(&self, window: &RangeInclusive<u64>) -> bool {
-        let open = self.open.values().chain(self.doubtful.values()).map(|life| &life.event);
-        let direct = self.direct.values().flat_map(Holdings::iter);
-        open.chain(direct).any(|event| window.contains(&event.time_ns))
+        let Some(follower) = &self.follower else { return false };
+        let open = self.open.devices.iter().flat_map(OnDevice::lives);
+        let held = (0..follower.state().processes.len())
+            .flat_map(|process| self.open.held_by(follower.state(), process));
+        (open.chain(self.open.doubtful.values()).map(|life| &life.event).chain(held))
+            .any(|event| window.contains(&event.time_ns))
     }
 
     fn finish(mut self, rows: &mut Vec<Life>) {
-        self.settle(rows);
-        let doubt = !self.current;
-        rows.extend(self.drain(0..=u32::MAX).map(|l| if doubt { l.ended(End::Lost) } else { l }));
+        let Some(follower) = self.follower else { return };
+        self.open.settle(rows);
+        let end = if follower.in_doubt() { End::Lost } else { End::Live };
+        for process in 0..follower.state().processes.len() {
+            self.open.drain(follower.state(), process, end, rows);
+        }
     }
 }
 
-impl<const SEGMENTS: bool> Lives<SEGMENTS> {
-    fn allocation(&mut self, event: &Event, restated: bool, rows: &mut Vec<Life>) {
-        match event.op {
-            Op::Alloc => self.begin(event, restated, rows),
-            Op::FreeRequested => {
-                if let Some(life) = self.open.get_mut(&key(event)) {
-                    life.free_requested_ns = Some(event.time_ns);
+impl OnDevice {
+    fn lives(&self) -> impl Iterator<Item = &Life> {
+        self.by_slot.iter().flatten().chain(self.segments.iter())
+    }
+
+    fn slot(&mut self, slot: u32) -> &mut Option<Life> {
+        let slot = slot as usize;
+        self.by_slot.resize(self.by_slot.len().max(slot + 1), None);
+        &mut self.by_slot[slot]
+    }
+}
+
+impl<const SEGMENTS: bool> Open<SEGMENTS> {
+    fn observe(&mut self, seen: &Seen, rows: &mut Vec<Life>) {
+        if !self.doubtful.is_empty() {
+            match (seen.restated, seen.fact) {
+                (true, _) => _ = self.doubtful.remove(&identity(seen.recorded())),
+                (_, Fact::Vanished(_) | Fact::Gap(_) | Fact::Restart) => {}
+                _ => self.settle(rows),
+            }
+        }
+        let (state, time_ns) = (seen.state, seen.time_ns());
+        match (seen.allocator, seen.fact) {
+            (Some(index), _) => {
+                self.devices.resize_with(state.devices.len(), OnDevice::default);
+                if SEGMENTS {
+                    self.segment(index, seen, rows)
+                } else {
+                    self.allocation(index, seen, rows)
                 }
             }
-            Op::FreeCompleted => {
-                rows.extend(
-                    self.open.remove(&key(event)).map(|l| l.ended(End::Freed(event.time_ns))),
+            (_, Fact::Note(Note::Exit(exit))) => {
+                self.close(state, state.holder_of(exit.pid), time_ns, rows)
+            }
+            (_, Fact::Note(Note::Process(info))) => {
+                let Some(holder) = state.holder_of(info.pid) else { return };
+                let replaced = self.holders.insert(info.pid, holder).filter(|&old| old != holder);
+                self.close(state, replaced, time_ns, rows);
+            }
+            (_, Fact::Restart) => {
+                let mut lives = Vec::new();
+                (0..state.processes.len())
+                    .for_each(|process| self.drain(state, process, End::Lost, &mut lives));
+                self.doubtful.extend(lives.into_iter().map(|life| (identity(&life.event), life)));
+            }
+            _ => {}
+        }
+    }
+
+    fn allocation(&mut self, index: usize, seen: &Seen, rows: &mut Vec<Life>) {
+        let (device, freed) = (&mut self.devices[index], End::Freed(seen.time_ns()));
+        let mut end = |slot, end| rows.extend(device.slot(slot).take().map(|life| life.ended(end)));
+        match seen.fact {
+            Fact::Free(block) | Fact::FreeCompleted(block) => end(block.slot, freed),
+            Fact::Vanished(block) => end(block.slot, End::Lost),
+            Fact::Alloc(block) => {
+                *device.slot(block.slot) = Some(Life::new(seen.recorded(), seen.restated))
+            }
+            Fact::FreeDeferred(block) if !seen.restated => {
+                if let Some(life) = device.slot(block.slot) {
+                    life.free_requested_ns = Some(seen.time_ns());
+                }
+            }
+            Fact::Call(call) if !self.closed.contains(&seen.state.devices[index].process) => {
+                let end = if call.op.effect() == Effect::Allocates { End::Lost } else { freed };
+                rows.extend(call.ended.iter().map(|held| Life::new(held, true).ended(end)));
+            }
+            _ => {}
+        }
+    }
+
+    fn segment(&mut self, index: usize, seen: &Seen, rows: &mut Vec<Life>) {
+        let segments = &mut self.devices[index].segments;
+        match seen.fact {
+            Fact::SegmentObtained { segment, .. } => {
+                segments.subtract(
+                    segment.range(),
+                    |_| true,
+                    |life| rows.push(life.ended(End::Lost)),
+                );
+                segments.insert(Life::new(seen.recorded(), seen.restated));
+            }
+            Fact::SegmentReleased { address, size } => {
+                let freed = End::Freed(seen.time_ns());
+                segments.subtract(
+                    address..address + size,
+                    |_| true,
+                    |life| rows.push(life.ended(freed)),
                 );
             }
-            // The call turns out to have been for a segment, which has a table of its own.
-            Op::SegmentAlloc | Op::SegmentMap => {
-                self.direct.entry(event.pid).or_default().apply(event, |_| {});
-            }
-            op if op.is_call() => {
-                if restated {
-                    self.doubtful.remove(&(key(event), event.time_ns));
-                }
-                self.direct.entry(event.pid).or_default().apply(event, |held| {
-                    let reused = op.effect() == ingcap::Effect::Allocates;
-                    let end = if reused { End::Lost } else { End::Freed(event.time_ns) };
-                    rows.push(Life::new(held, true).ended(end));
-                });
-            }
             _ => {}
         }
     }
 
-    fn segment(&mut self, event: &Event, restated: bool, rows: &mut Vec<Life>) {
-        match event.op {
-            Op::SegmentAlloc | Op::SegmentMap => self.begin(event, restated, rows),
-            Op::SegmentFree | Op::SegmentUnmap => self.release(event, rows),
-            _ => {}
+    /// The calls whose memory a process still holds straight from CUDA.
+    fn held_by<'a>(
+        &self,
+        state: &'a LiveState,
+        process: usize,
+    ) -> impl Iterator<Item = &'a Event> + use<'a, SEGMENTS> {
+        let wanted = !SEGMENTS && !self.closed.contains(&process);
+        state.processes[process].holdings.iter().filter(move |_| wanted)
+    }
+
+    fn close(
+        &mut self,
+        state: &LiveState,
+        process: Option<usize>,
+        time_ns: u64,
+        rows: &mut Vec<Life>,
+    ) {
+        if let Some(process) = process {
+            self.drain(state, process, End::Exited(time_ns), rows);
+            self.closed.insert(process);
         }
     }
 
-    fn begin(&mut self, event: &Event, restated: bool, rows: &mut Vec<Life>) {
-        if restated {
-            self.doubtful.remove(&(key(event), event.time_ns));
+    fn drain(&mut self, state: &LiveState, process: usize, end: End, rows: &mut Vec<Life>) {
+        let first = rows.len();
+        for index in state.processes[process].device_indexes() {
+            let device = self.devices.get_mut(index).map(std::mem::take).unwrap_or_default();
+            rows.extend(device.lives().map(|life| life.ended(end)));
         }
-        let displaced = self.open.insert(key(event), Life::new(event, restated));
-        rows.extend(displaced.map(|life| life.ended(End::Lost)));
-    }
-
-    /// Pages are unmapped in other pieces than they were mapped in, so a row may be split.
-    fn release(&mut self, event: &Event, rows: &mut Vec<Life>) {
-        let end_of = |event: &Event| event.address.saturating_add(event.size);
-        let at = |address| (event.pid, event.device, address);
-        let (start, stop) = (event.address, end_of(event));
-        while let Some((_, &life)) = self.open.range(at(0)..at(stop)).next_back()
-            && end_of(&life.event) > start
-        {
-            let (from, to) = (life.event.address, end_of(&life.event));
-            let part = |address, end: u64| Life {
-                event: Event { address, size: end - address, ..life.event },
-                ..life
-            };
-            self.open.remove(&at(from));
-            if to > stop {
-                self.open.insert(at(stop), part(stop, to));
-            }
-            if from < start {
-                self.open.insert(at(from), part(from, start));
-            }
-            rows.push(part(from.max(start), to.min(stop)).ended(End::Freed(event.time_ns)));
-        }
-    }
-
-    fn note(&mut self, time_ns: u64, note: &Note, rows: &mut Vec<Life>) {
-        let pid = match note {
-            Note::Exit(exit) => exit.pid,
-            Note::Process(new) => match self.identities.insert(new.pid, new.identity) {
-                Some(old) if old != new.identity => new.pid,
-                _ => return,
-            },
-            _ => return,
-        };
-        rows.extend(self.drain(pid..=pid).map(|life| life.ended(End::Exited(time_ns))));
-    }
-
-    fn drain(&mut self, pids: RangeInclusive<u32>) -> impl Iterator<Item = Life> + use<SEGMENTS> {
-        let keys = (*pids.start(), None, 0)..=(*pids.end(), Some(u8::MAX), u64::MAX);
-        let mut lives: Vec<_> = self.open.extract_if(keys, |_, _| true).map(|(_, l)| l).collect();
-        for (_, holdings) in self.direct.extract_if(pids, |_, _| true) {
-            lives.extend(holdings.iter().map(|held| Life::new(held, true)));
-        }
-        lives.into_iter()
+        rows[first..].sort_unstable_by_key(|life| identity(&life.event));
+        rows.extend(self.held_by(state, process).map(|held| Life::new(held, true).ended(end)));
     }
 
     /// Whatever the checkpoint did not restate ended in the gap before it.
     fn settle(&mut self, rows: &mut Vec<Life>) {
-        self.restating = false;
-        rows.extend(std::mem::take(&mut self.doubtful).into_values().map(|l| l.ended(End::Lost)));
+        rows.extend(std::mem::take(&mut self.doubtful).into_values());
     }
 }

@@ -1,8 +1,8 @@
 //! The rows of `events`, `frames` and `processes`.
 
 use super::context::Context;
-use super::cursor::Source;
-use crate::input::recording::Piece;
+use super::cursor::{Reading, Source};
+use anyhow::Result;
 use ingcap::{Event, Exit, Note, Process, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -13,10 +13,12 @@ impl Source for Events {
     type Row = Event;
     const TIMED: bool = true;
 
-    fn take(&mut self, piece: &Piece, _: &Context, rows: &mut Vec<Event>) {
-        if let Piece::Events { chunk, .. } = piece {
-            rows.extend(&chunk.events);
-        }
+    fn read(&mut self, reading: &mut Reading, rows: &mut Vec<Event>) -> Result<()> {
+        reading.decode(|chunk, restated, _| {
+            if !restated {
+                rows.extend(&chunk.events);
+            }
+        })
     }
 }
 
@@ -40,15 +42,16 @@ impl Source for Frames {
     type Row = FrameRow;
     const TIMED: bool = false;
 
-    fn take(&mut self, piece: &Piece, context: &Context, rows: &mut Vec<FrameRow>) {
-        let (Piece::Events { chunk, .. } | Piece::Checkpoint { chunk, .. }) = piece else { return };
-        for &Event { stack, .. } in &chunk.events {
-            // After damage a stack may be undefined until the next checkpoint.
-            if context.site(stack).is_some() && self.seen.insert(stack) {
-                let depths = 0..context.symbols.frames(stack).count() as u32;
-                rows.extend(depths.map(|depth| FrameRow { stack, depth }));
+    fn read(&mut self, reading: &mut Reading, rows: &mut Vec<FrameRow>) -> Result<()> {
+        reading.decode(|chunk, _, context| {
+            for &Event { stack, .. } in &chunk.events {
+                // After damage a stack may be undefined until the next checkpoint.
+                if context.site(stack).is_some() && self.seen.insert(stack) {
+                    let depths = 0..context.symbols.frames(stack).count() as u32;
+                    rows.extend(depths.map(|depth| FrameRow { stack, depth }));
+                }
             }
-        }
+        })
     }
 }
 
@@ -73,24 +76,10 @@ impl Source for Processes {
     type Row = ProcessRow;
     const TIMED: bool = false;
 
-    fn take(&mut self, piece: &Piece, _: &Context, _: &mut Vec<ProcessRow>) {
-        let (Piece::Events { chunk, .. } | Piece::Checkpoint { chunk, .. }) = piece else { return };
-        for (_, time_ns, note) in &chunk.notes {
-            match note {
-                Note::Process(process) => self.describe(*time_ns, process),
-                Note::Settings(settings) => {
-                    if let Some(row) = self.running(settings.pid) {
-                        row.settings.clone_from(&settings.text);
-                    }
-                }
-                Note::Exit(exit) => {
-                    if let Some(row) = self.running(exit.pid) {
-                        row.exit = Some((*time_ns, *exit));
-                    }
-                }
-                _ => {}
-            }
-        }
+    fn read(&mut self, reading: &mut Reading, _: &mut Vec<ProcessRow>) -> Result<()> {
+        reading.decode(|chunk, _, _| {
+            chunk.notes.iter().for_each(|(_, time_ns, note)| self.note(*time_ns, note));
+        })
     }
 
     fn finish(self, rows: &mut Vec<ProcessRow>) {
@@ -99,6 +88,23 @@ impl Source for Processes {
 }
 
 impl Processes {
+    fn note(&mut self, time_ns: u64, note: &Note) {
+        match note {
+            Note::Process(process) => self.describe(time_ns, process),
+            Note::Settings(settings) => {
+                if let Some(row) = self.running(settings.pid) {
+                    row.settings.clone_from(&settings.text);
+                }
+            }
+            Note::Exit(exit) => {
+                if let Some(row) = self.running(exit.pid) {
+                    row.exit = Some((time_ns, *exit));
+                }
+            }
+            _ => {}
+        }
+    }
+
     fn running(&mut self, pid: u32) -> Option<&mut ProcessRow> {
         Some(&mut self.all[*self.latest.get(&pid)?]).filter(|row| row.exit.is_none())
     }
