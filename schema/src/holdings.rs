@@ -2,6 +2,7 @@
 
 use crate::{Effect, Event, Flags, Op};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Matches allocating calls with their frees. Nested calls are passed over, so that memory counts
 /// once, and so is memory that turns out to be a segment of PyTorch's allocator.
@@ -49,6 +50,17 @@ impl Holdings {
                 Some(held) => dropped(&held),
                 None => {}
             },
+            op if op.ends_context() => {
+                let in_context = |held: &Event| {
+                    belongs_to_a_context(held.op)
+                        && held.pool == event.pool
+                        && (event.pool != 0
+                            || held.device.unwrap_or(0) == event.device.unwrap_or(0))
+                };
+                self.by_address
+                    .extract_if(.., |_, held| in_context(held))
+                    .for_each(|(_, held)| dropped(&held));
+            }
             Op::CuMemUnmap | Op::SegmentAlloc | Op::SegmentMap => {
                 for (_, held) in self.by_address.extract_if(range.clone(), |_, _| true) {
                     dropped(&held);
@@ -89,5 +101,38 @@ impl Holdings {
         let held = self.by_handle.remove(&handle)?;
         self.handle_at.remove(&held.aux);
         Some(held)
+    }
+}
+
+/// Mapped memory and the driver's pools outlive every context.
+fn belongs_to_a_context(op: Op) -> bool {
+    use Op::*;
+    !matches!(op, CuMemMap | CudaMallocAsync | CudaMallocFromPoolAsync)
+        && !matches!(op, CuMemAllocAsync | CuMemAllocFromPoolAsync)
+}
+
+/// What a call does to PyTorch's plain segments, which PyTorch does not hear of.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Interference {
+    /// The primary context of the call's device ended, and took them all.
+    Reset,
+    /// Those that begin in this range lose their memory, as in vLLM's sleep mode.
+    Unmap(Range<u64>),
+    /// Those that begin in this range have memory again.
+    Map(Range<u64>),
+}
+
+impl Interference {
+    pub fn of(call: &Event) -> Option<Self> {
+        let from = |start: u64| start..start.saturating_add(call.size);
+        match call.op {
+            _ if call.result != 0 || call.flags.has(Flags::NESTED) => None,
+            op if op.ends_context() && call.pool == 0 => Some(Self::Reset),
+            Op::CuMemUnmap => Some(Self::Unmap(from(call.address))),
+            Op::CuMemMap => Some(Self::Map(from(call.address))),
+            // A checkpoint states a handle and its mapping at once.
+            Op::CuMemCreate if call.aux != 0 => Some(Self::Map(from(call.aux))),
+            _ => None,
+        }
     }
 }

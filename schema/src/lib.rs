@@ -27,6 +27,8 @@ pub use decode::{Chunk, Decoder, Item};
 pub use event::{Effect, Event, Flags, Op};
 pub use header::{ChunkKind, FORMAT_VERSION, Header, MAX_CHUNK_BYTES, MAX_CHUNK_EVENTS, SIGNATURE};
 pub use holdings::Holdings;
+#[doc(hidden)]
+pub use holdings::Interference;
 pub use live::Live;
 pub use note::*;
 #[doc(hidden)]

@@ -1,6 +1,6 @@
 //! What is live at a point in a capture, kept as the events and notes that would restate it.
 
-use crate::{Event, Extent, Flags, Holdings, Item, Lost, Note, Op, Ranges};
+use crate::{Event, Extent, Flags, Holdings, Interference, Item, Lost, Note, Op, Ranges};
 use std::collections::BTreeMap;
 
 /// How many settings, caps and coverage notes are kept for one process.
@@ -28,6 +28,8 @@ struct ProcessState {
 struct DeviceState {
     segments: Ranges<Event>,
     blocks: Ranges<Event>,
+    /// The calls that unmapped a segment behind PyTorch's back, one for each segment.
+    asleep: Ranges<Event>,
     released_pools: BTreeMap<u64, Event>,
     totals: Option<Event>,
     memory_info: Option<Event>,
@@ -51,6 +53,9 @@ impl Live {
             process.holdings.apply(event, |_| {});
         }
         process.devices.entry(event.device).or_default().apply(event, restated);
+        if event.op.is_call() {
+            process.interfere(event);
+        }
     }
 
     /// Takes the next note, or one from a checkpoint.
@@ -102,6 +107,7 @@ impl Live {
         let events = self.processes.values().flat_map(|process| {
             let devices = process.devices.values().flat_map(|device| {
                 (device.segments.iter().chain(device.blocks.iter()))
+                    .chain(device.asleep.iter())
                     .chain(device.released_pools.values())
                     .chain(&device.totals)
                     .chain(&device.memory_info)
@@ -123,6 +129,36 @@ impl Live {
             p.holdings.count() + p.devices.values().map(on_device).sum::<usize>()
         };
         self.processes.values().map(in_process).sum()
+    }
+}
+
+impl ProcessState {
+    fn interfere(&mut self, call: &Event) {
+        let Some(interference) = Interference::of(call) else { return };
+        for (number, device) in &mut self.devices {
+            let range = match &interference {
+                Interference::Reset if number.unwrap_or(0) == call.device.unwrap_or(0) => {
+                    0..u64::MAX
+                }
+                Interference::Reset => continue,
+                Interference::Unmap(range) | Interference::Map(range) => range.clone(),
+            };
+            let plain = device.segments.beginning_in(range).filter(|s| s.op == Op::SegmentAlloc);
+            for segment in plain.copied().collect::<Vec<_>>() {
+                match interference {
+                    Interference::Reset => {
+                        device.apply(&Event { op: Op::SegmentFree, ..segment }, false)
+                    }
+                    Interference::Unmap(_) => device
+                        .asleep
+                        .insert(Event { device: *number, ..call.part(segment.range()) }),
+                    Interference::Map(_) => {
+                        device.asleep.remove(segment.address);
+                        self.holdings.apply(&segment, |_| {});
+                    }
+                }
+            }
+        }
     }
 }
 
@@ -199,6 +235,7 @@ impl DeviceState {
     /// Removes a segment's addresses. Mapped ranges keep the parts outside them.
     fn release(&mut self, segment: &Event) {
         self.blocks.subtract(segment.range(), |_| false, drop);
+        self.asleep.subtract(segment.range(), |_| false, drop);
         self.segments.subtract(
             segment.range(),
             |old| old.op == Op::SegmentMap,

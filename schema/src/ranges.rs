@@ -61,6 +61,11 @@ impl<T: Extent> Ranges<T> {
         self.0.range(address..).next().map(|(_, extent)| extent)
     }
 
+    /// The extents that begin inside `range`.
+    pub fn beginning_in(&self, range: Range<u64>) -> impl Iterator<Item = &T> {
+        self.0.range(range).map(|(_, extent)| extent)
+    }
+
     /// Replaces any extent that begins at the same address.
     pub fn insert(&mut self, extent: T) {
         self.0.insert(extent.range().start, extent);

@@ -133,7 +133,12 @@ impl Trace<'_> {
                 }
                 match fact {
                     // These may share their event with another fact.
-                    Fact::Alloc(_) | Fact::Free(_) | Fact::Totals(_) => Ok(()),
+                    Fact::Alloc(_)
+                    | Fact::Free(_)
+                    | Fact::UnknownFree { .. }
+                    | Fact::Totals(_)
+                    | Fact::Impossible => Ok(()),
+                    Fact::Oom(request) if request.is_call() => Ok(()),
                     _ => self.slice(event, &seen.state.symbols, &mut lanes),
                 }
             }

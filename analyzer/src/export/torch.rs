@@ -107,9 +107,8 @@ fn translate(seen: &Seen, asked: &mut FxHashSet<u64>, trace: &mut Vec<Event>) {
         }
         Fact::UnknownFree { size, .. } if asked.remove(&event.address) => (&BOTH[1..], size),
         Fact::UnknownFree { size, .. } => (BOTH, size),
-        Fact::SegmentObtained { .. } | Fact::SegmentReleased { .. } | Fact::Oom(_) => {
-            (&[event.op], event.size)
-        }
+        Fact::Oom(request) => (&[Op::Oom], request.size),
+        Fact::SegmentObtained { .. } | Fact::SegmentReleased { .. } => (&[event.op], event.size),
         _ => return,
     };
     trace.extend(ops.iter().map(|&op| Event { op, size, ..*event }));

@@ -38,7 +38,6 @@ impl Request {
     }
 
     /// Whether it went straight to CUDA, so that PyTorch's cache could not have served it.
-    #[allow(dead_code)]
     pub fn is_call(&self) -> bool {
         self.op.is_call()
     }

@@ -92,7 +92,7 @@ fn ledger(doc: &mut Document, allocator: &AllocatorReport, troubled: bool) {
     );
     let known = ledger.rows.iter().filter_map(|row| row.bytes).fold(0, u64::saturating_add);
     let mut table = Table::new(&["", ">", ">", ""]);
-    for row in &ledger.rows {
+    for row in ledger.rows.iter().filter(|row| row.off_gpu_bytes.is_none()) {
         table.row(match row.bytes {
             Some(amount) => {
                 let bar = "█".repeat((ratio(amount, known) * BAR_WIDTH).round() as usize);
@@ -104,6 +104,11 @@ fn ledger(doc: &mut Document, allocator: &AllocatorReport, troubled: bool) {
     let total =
         ledger.total_bytes.map_or(("Total of what is known", known), |total| ("GPU total", total));
     table.row([total.0.into(), bytes(total.1), String::new(), String::new()]);
+    for (label, amount) in
+        ledger.rows.iter().filter_map(|row| Some((row.label, row.off_gpu_bytes?)))
+    {
+        table.row([label.into(), bytes(amount), String::new(), String::new()]);
+    }
     doc.table(table);
 
     let usable =

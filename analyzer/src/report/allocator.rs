@@ -76,6 +76,9 @@ pub(crate) struct Row {
     pub name: &'static str,
     pub label: &'static str,
     pub bytes: Option<u64>,
+    /// What PyTorch counts and the GPU does not hold. It is no part of the total.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub off_gpu_bytes: Option<u64>,
 }
 
 /// Idle but pinned cache as a share of reserved memory.
@@ -172,23 +175,25 @@ fn first_few<S: serde::Serializer>(sites: &[Culprit], out: S) -> Result<S::Ok, S
     out.collect_seq(sites.iter().take(LISTED_SITES))
 }
 
-/// The ledger's rows in order. Two more appear only where the capture cannot split an amount.
+/// The ledger's rows in order. Two more appear only where the capture cannot split an amount,
+/// and one where memory is asleep.
 pub(crate) fn rows(ledger: &Ledger, tensors_known: bool) -> Vec<Row> {
-    let row = |name, label, bytes| Row { name, label, bytes };
+    let row = |name, label, bytes| Row { name, label, bytes, off_gpu_bytes: None };
     let inside = |bytes: u64| tensors_known.then_some(bytes);
+    let idle = |bytes: u64| inside(bytes).filter(|_| !ledger.driver_pool);
     let mut rows = vec![
         row("live", "Live tensors", inside(ledger.live)),
         row("rounding", "Rounding", inside(ledger.rounding)),
         row("pending", "Pending frees", inside(ledger.pending)),
-        row("pinned", "Idle but pinned cache", inside(ledger.pinned)),
-        row("releasable", "Releasable cache", inside(ledger.releasable)),
+        row("pinned", "Idle but pinned cache", idle(ledger.pinned)),
+        row("releasable", "Releasable cache", idle(ledger.releasable)),
     ];
     if ledger.unknown > 0 {
         rows.push(row("unknown", "Reserved, layout unknown", Some(ledger.unknown)));
     }
     rows.push(row(
         "outside",
-        "Outside PyTorch",
+        if ledger.driver_pool { "Outside PyTorch, or idle in its pool" } else { "Outside PyTorch" },
         ledger.outside.or((ledger.direct > 0).then_some(ledger.direct)),
     ));
     rows.push(row("others", "Other processes", ledger.others));
@@ -198,6 +203,10 @@ pub(crate) fn rows(ledger: &Ledger, tensors_known: bool) -> Vec<Row> {
         rows.push(row("unattributed", label, Some(ledger.unattributed)));
     }
     rows.push(row("free", "Free", ledger.free));
+    if ledger.asleep > 0 {
+        let off_gpu_bytes = Some(ledger.asleep);
+        rows.push(Row { off_gpu_bytes, ..row("asleep", "Asleep, and off the GPU", Some(0)) });
+    }
     rows
 }
 

@@ -2,7 +2,8 @@
 
 use crate::units::ratio;
 
-/// All in bytes. `allocated`, `reserved` and `inactive_split` mean what `memory_stats()` means.
+/// All in bytes. `allocated`, `reserved` and `inactive_split` mean what `memory_stats()` means,
+/// less what is `asleep`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Counters {
     pub allocated: u64,
@@ -18,6 +19,9 @@ pub(crate) struct Counters {
     pub private: u64,
     /// Idle, and `empty_cache()` would give it back.
     pub releasable: u64,
+    /// Segments that PyTorch still counts, and whose memory another library gave back to the GPU.
+    /// They are in none of the figures above.
+    pub asleep: u64,
     /// Some memory lies in segments that the capture never saw, so the idle parts are lower bounds.
     pub partial: bool,
 }

@@ -85,10 +85,20 @@ pub(crate) struct Call<'a> {
     pub succeeded: bool,
     /// It failed for lack of GPU memory.
     pub refused: bool,
+    /// It failed for lack of pinned memory on the host.
+    pub refused_host_memory: bool,
     /// A driver call inside a runtime call that is recorded too.
     pub nested: bool,
     /// PyTorch's allocator made it.
     pub by_allocator: bool,
+    /// It is the `cudaMallocAsync` backend's. What it did to a tensor is the next fact.
+    pub pooled: bool,
+    /// The process now holds its memory.
+    pub began: bool,
+    /// It gave memory to a segment that was asleep. The call that made that memory holds it no more.
+    pub woke: bool,
+    /// It ended the context of PyTorch's plain segments, whose tensors have just vanished.
+    pub reset: bool,
     /// The bytes that it gave back, where they are known.
     pub freed: Option<u64>,
     /// The earlier calls whose memory it ended.

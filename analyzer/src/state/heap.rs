@@ -28,6 +28,8 @@ pub(crate) struct Kind {
     pub small: bool,
     /// In a private pool whose owner still holds it.
     pub private: bool,
+    /// Unmapped behind PyTorch's back, so that its blocks count for nothing.
+    pub asleep: bool,
     /// The page size of an expandable segment, else 0.
     pub page: u32,
     /// Pages begin at addresses with this remainder.
@@ -87,7 +89,6 @@ impl Extent for Segment {
 pub(crate) struct Heap {
     pub blocks: Blocks<Content>,
     pub segments: Ranges<Segment>,
-    /// `allocated`, `requested` and `pending` are left to the caller.
     pub counters: Counters,
     by_address: FxHashMap<u64, BlockId>,
     /// PyTorch always takes the front of a free block, so order is kept only once it is needed.
@@ -130,7 +131,11 @@ impl Heap {
     }
 
     pub fn is_expandable(&self, segment: &Segment) -> bool {
-        self.chain(segment).next().is_some_and(|head| head.data.kind.is_expandable())
+        self.kind(segment).is_some_and(Kind::is_expandable)
+    }
+
+    pub fn kind(&self, segment: &Segment) -> Option<Kind> {
+        self.chain(segment).next().map(|head| head.data.kind)
     }
 
     /// Takes `size` bytes at `address` out of the free block `id`, and gives their block.
@@ -197,6 +202,7 @@ impl Heap {
     /// Removes a segment, or a piece of one, which lies inside the free block `id`.
     pub(super) fn remove(&mut self, piece: &Segment, mut id: BlockId) {
         let Range { start, end } = piece.range();
+        self.set_asleep(piece, false);
         self.uncount(id);
         let mut kept = [None; 2];
         if self.blocks[id].address < start {
@@ -218,9 +224,45 @@ impl Heap {
         let mut next = self.at(address);
         while let Some(id) = next {
             self.uncount(id);
+            self.uncount_used(id);
             change(&mut self.blocks[id].data.kind);
             self.count_idle(id);
+            self.count_used(id);
             next = self.blocks[id].next;
+        }
+    }
+
+    /// Puts a plain segment to sleep, or wakes it.
+    pub(super) fn set_asleep(&mut self, segment: &Segment, asleep: bool) {
+        if self.kind(segment).is_some_and(|kind| kind.asleep != asleep) {
+            self.retag(segment.address, |kind| kind.asleep = asleep);
+            let Counters { reserved: awake, asleep: sleeping, .. } = &mut self.counters;
+            let (from, to) = if asleep { (awake, sleeping) } else { (sleeping, awake) };
+            (*from, *to) = (*from - segment.size, *to + segment.size);
+        }
+    }
+
+    #[inline]
+    pub(super) fn count_used(&mut self, id: BlockId) {
+        self.adjust_used(id, |total, bytes| *total += bytes);
+    }
+
+    #[inline]
+    pub(super) fn uncount_used(&mut self, id: BlockId) {
+        self.adjust_used(id, |total, bytes| *total -= bytes);
+    }
+
+    #[inline]
+    fn adjust_used(&mut self, id: BlockId, adjust: impl Fn(&mut u64, u64)) {
+        let (block, counters) = (&self.blocks[id], &mut self.counters);
+        match block.data.state {
+            _ if block.data.kind.asleep => {}
+            State::Live => {
+                adjust(&mut counters.allocated, block.size);
+                adjust(&mut counters.requested, block.data.tensor.requested);
+            }
+            State::Pending => adjust(&mut counters.pending, block.size),
+            State::Free => {}
         }
     }
 
@@ -274,7 +316,7 @@ impl Heap {
     #[inline]
     fn adjust_idle(&mut self, id: BlockId, adjust: impl Fn(&mut u64, u64)) {
         let (block, counters) = (&self.blocks[id], &mut self.counters);
-        if block.data.state != State::Free {
+        if block.data.state != State::Free || block.data.kind.asleep {
             return;
         }
         let releasable = releasable(block);

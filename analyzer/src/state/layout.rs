@@ -123,8 +123,9 @@ impl Layout {
     }
 
     fn learn(&mut self, totals: Totals) -> Fact<'static> {
-        self.unseen_allocated = totals.allocated.saturating_sub(self.heap.counters.allocated);
-        self.unseen_reserved = totals.reserved.saturating_sub(self.heap.counters.reserved);
+        let Counters { allocated, reserved, asleep, .. } = self.heap.counters;
+        self.unseen_allocated = totals.allocated.saturating_sub(allocated + asleep);
+        self.unseen_reserved = totals.reserved.saturating_sub(reserved + asleep);
         // Where every segment is known, so is every block in them.
         if self.unseen_reserved == 0 {
             self.unseen_allocated = 0;
@@ -169,13 +170,8 @@ impl Layout {
         let tensor = Tensor { requested: event.size, stack: event.stack, time_ns: event.time_ns };
         let state = if restated.pending { State::Pending } else { State::Live };
         block.data = Content { state, tensor, stream, pool, kind: block.data.kind };
-        let (size, counters) = (block.size, &mut self.heap.counters);
-        if restated.pending {
-            counters.pending += size;
-        } else {
-            counters.allocated += size;
-            counters.requested += event.size;
-        }
+        let size = block.size;
+        self.heap.count_used(id);
         Allocation { slot: id.index(), address, size, stream, pool, tensor }
     }
 
@@ -223,9 +219,8 @@ impl Layout {
 
     #[cold]
     fn evict(&mut self, id: BlockId) {
-        let allocation = self.allocation(id);
-        self.uncount(self.heap.blocks[id].data.state, &allocation);
-        self.vanished.push(allocation);
+        self.heap.uncount_used(id);
+        self.vanished.push(self.allocation(id));
     }
 
     #[inline]
@@ -244,13 +239,13 @@ impl Layout {
         if state == State::Free {
             return Fact::UnknownFree { size: event.size, completed };
         }
-        self.uncount(state, &allocation);
+        self.heap.uncount_used(id);
         match (completed, placed) {
             (true, Some(_)) => _ = self.heap.vacate(id),
             (true, None) => self.remove_stray(id),
             (false, _) => {
                 self.heap.blocks[id].data.state = State::Pending;
-                self.heap.counters.pending += allocation.size;
+                self.heap.count_used(id);
             }
         }
         match (state == State::Live, completed) {
@@ -261,14 +256,21 @@ impl Layout {
         }
     }
 
-    #[inline]
-    fn uncount(&mut self, state: State, allocation: &Allocation) {
-        let counters = &mut self.heap.counters;
-        if state == State::Live {
-            counters.allocated -= allocation.size;
-            counters.requested -= allocation.tensor.requested;
-        } else {
-            counters.pending -= allocation.size;
+    /// The plain segments that begin in a range.
+    pub(super) fn plain_segments(&self, range: Range<u64>) -> Vec<Segment> {
+        let segments = self.heap.segments.beginning_in(range);
+        segments.filter(|segment| !self.heap.is_expandable(segment)).copied().collect()
+    }
+
+    /// The context ended, and took all but expandable segments and the driver's pool.
+    pub(super) fn reset(&mut self, strays_too: bool) {
+        for segment in self.plain_segments(0..u64::MAX) {
+            self.release(segment.address..segment.end());
+        }
+        (self.unseen_allocated, self.unseen_reserved) = (0, 0);
+        for stray in self.strays().filter(|_| strays_too).collect::<Vec<_>>() {
+            self.evict(BlockId::from_index(stray.slot));
+            self.remove_stray(BlockId::from_index(stray.slot));
         }
     }
 
@@ -284,7 +286,7 @@ impl Layout {
             (size == rules::segment_size(1, settings), (0, 0))
         };
         let segment = Segment { address, size, stream, pool, stack, time_ns };
-        self.heap.add(segment, Kind { small, private: pool != 0, page, phase });
+        self.heap.add(segment, Kind { small, private: pool != 0, asleep: false, page, phase });
         Fact::SegmentObtained { segment, expandable }
     }
 

@@ -1,20 +1,16 @@
 //! The state of every process and device, moved forward by events and notes.
 
+use super::calls::OwnCalls;
 use super::layout::Layout;
 use super::process::{ProcessState, remember};
-use super::{Allocation, Call, Counters, Fact};
+use super::{Allocation, Counters, Fact};
 use crate::input::facts::{MAX_SIZE, MemoryInfo, RestatedBlock};
 use crate::units::count;
 use anyhow::{Result, ensure};
-use ingcap::{
-    Coverage, Event, Flags, Gpu, GpuSample, MemoryCap, Missing, Note, Op, StringId, Symbols,
-};
+use ingcap::{Coverage, Event, Gpu, GpuSample, MemoryCap, Note, Op, Symbols};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-
-/// A sum of holdings stops here, so that sums of those cannot overflow.
-const MAX_HELD: u64 = MAX_SIZE << 8;
 
 #[derive(Default)]
 pub(crate) struct LiveState {
@@ -45,14 +41,11 @@ pub(crate) struct DeviceState {
     pub direct: u64,
     /// CUDA's latest answer.
     pub memory_info: Option<MemoryInfo>,
+    /// PyTorch leaves pooling to the driver, so each of its calls is a tensor.
+    pub driver_pool: bool,
     /// The next totals were applied ahead of their OOM.
     pub(super) totals_told: bool,
-    /// Held through calls that the allocator did make, and not reported by it as a segment.
-    unreported: u64,
-    /// The allocator is seen through its CUDA calls alone.
-    calls_only: bool,
-    /// The address and size of the last segment or page that it let go of.
-    released: (u64, u64),
+    pub(super) own_calls: OwnCalls,
 }
 
 impl DeviceState {
@@ -60,8 +53,8 @@ impl DeviceState {
     #[inline]
     pub fn counters(&self) -> Counters {
         let mut counters = self.layout.counters();
-        if self.calls_only && self.unreported > 0 && counters.reserved == 0 {
-            (counters.reserved, counters.partial) = (self.unreported, true);
+        if self.own_calls.only && self.own_calls.unreported > 0 && counters.reserved == 0 {
+            (counters.reserved, counters.partial) = (self.own_calls.unreported, true);
         }
         counters
     }
@@ -70,17 +63,6 @@ impl DeviceState {
         let Self { process, device, .. } = *self;
         *self = Self { process, device, ..Self::default() };
     }
-}
-
-/// Whether a call came from PyTorch's allocator, whose code lives in this one library.
-pub(crate) fn is_allocator(symbols: &Symbols, library: StringId) -> bool {
-    symbols.string(library).rsplit('/').next().is_some_and(|name| name.starts_with("libc10_cuda"))
-}
-
-/// The GPU memory that a call holds. Managed memory may lie on the host, so it counts as none.
-pub(crate) fn resident(call: &Event) -> u64 {
-    let managed = matches!(call.op, Op::CudaMallocManaged | Op::CuMemAllocManaged);
-    if managed || call.size > MAX_SIZE { 0 } else { call.size }
 }
 
 impl LiveState {
@@ -137,77 +119,13 @@ impl LiveState {
     /// Applies any other event of PyTorch's allocator.
     pub(super) fn apply(&mut self, index: usize, event: &Event, restated: bool) -> Fact<'static> {
         match event.op {
-            Op::SegmentFree => self.devices[index].released = (event.address, event.size),
-            Op::SegmentAlloc | Op::SegmentMap => self.hold(index, event),
+            Op::SegmentFree => self.devices[index].own_calls.released = (event.address, event.size),
+            Op::SegmentAlloc | Op::SegmentMap => _ = self.hold(index, event),
             _ => {}
         }
         let device = &mut self.devices[index];
         let time_ns = if restated { event.time_ns } else { u64::MAX };
         device.layout.apply(event, self.processes[device.process].settings_at(time_ns))
-    }
-
-    /// Gives the call, without what it `ended`, and what it did to a tensor.
-    pub(super) fn call(
-        &mut self,
-        index: usize,
-        event: &Event,
-    ) -> (Call<'static>, Option<Fact<'static>>) {
-        self.hold(index, event);
-        let by_allocator = is_allocator(&self.symbols, event.library);
-        let (device, memory_info) = (&mut self.devices[index], MemoryInfo::of(event));
-        device.memory_info = memory_info.or(device.memory_info);
-        // A free that ends no holding may be that of one of PyTorch's segments or pages, which it
-        // reports either just before the call or just after.
-        let freed = match (self.ended.last(), event.op) {
-            (Some(held), _) => Some(held.size),
-            _ if event.result != 0 || event.address == 0 => None,
-            (_, Op::CuMemUnmap) => {
-                device.released = (0, event.size);
-                None
-            }
-            (_, Op::CuMemRelease) if by_allocator => Some(device.released.1),
-            (_, Op::CudaFree) if device.released.0 == event.address => Some(device.released.1),
-            (_, Op::CudaFree) => device.layout.heap.segments.at(event.address).map(|s| s.size),
-            _ => None,
-        };
-        let Event { op, size, duration_ns, library, .. } = *event;
-        let call = Call {
-            op,
-            size,
-            duration_ns,
-            library,
-            succeeded: event.result == 0,
-            refused: event.is_refusal(),
-            nested: event.flags.has(Flags::NESTED),
-            by_allocator,
-            freed,
-            ended: &[],
-            memory_info,
-        };
-        (call, None)
-    }
-
-    fn hold(&mut self, index: usize, event: &Event) {
-        let process = &mut self.processes[self.devices[index].process];
-        // A probed allocator reports each segment before it asks for the next, but not each page.
-        let silent = event.op == Op::CudaMalloc && self.devices[index].unreported > 0;
-        let mut coverage = self.coverage.iter().chain(&process.coverage);
-        self.devices[index].calls_only |=
-            silent || coverage.any(|gap| gap.missing == Missing::Tensors);
-        self.ended.clear();
-        let began = process.holdings.apply(event, |call| self.ended.push(*call));
-        let mut adjust = |call: &Event, by: fn(u64, u64) -> u64| {
-            if let Some(index) = process.device_index(call.device.unwrap_or(0)) {
-                let device = &mut self.devices[index];
-                let own = is_allocator(&self.symbols, call.library);
-                let total = if own { &mut device.unreported } else { &mut device.direct };
-                *total = by(*total, resident(call)).min(MAX_HELD);
-            }
-        };
-        self.ended.iter().for_each(|call| adjust(call, u64::saturating_sub));
-        if began {
-            adjust(event, u64::saturating_add);
-        }
     }
 
     pub(super) fn note(&mut self, time_ns: u64, note: &Note) {

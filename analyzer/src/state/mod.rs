@@ -6,6 +6,7 @@
 
 #![allow(dead_code, reason = "the observers that read these facts are being moved onto them")]
 
+mod calls;
 mod counters;
 mod fact;
 mod follow;
@@ -19,11 +20,12 @@ mod tests;
 mod walk;
 
 pub(crate) use {
+    calls::{is_allocator, resident},
     counters::Counters,
     fact::{Allocation, Call, Fact, Position, Seen},
     follow::{Follower, Until},
     heap::{Kind, Segment, State, Tensor, releasable},
-    live::{DeviceState, LiveState, is_allocator, resident, within_limits},
-    process::remember,
+    live::{DeviceState, LiveState, within_limits},
+    process::{applied_at_start, remember, unread_variable},
     restate::{Scope, follow},
 };

@@ -56,6 +56,8 @@ impl ProcessState {
     }
 
     pub(super) fn configure(&mut self, time_ns: u64, text: &str) {
+        let text =
+            if self.settings_texts.is_empty() { applied_at_start(&self.info, text) } else { text };
         let before = self.settings.clone();
         self.settings
             .apply_recorded(text, Version::parse(&self.info.torch).unwrap_or(Version::NEWEST));
@@ -74,6 +76,24 @@ impl ProcessState {
         let earlier = self.earlier_settings.iter().find(|(until, _)| time_ns < *until);
         earlier.map_or(&self.settings, |(_, settings)| settings)
     }
+}
+
+/// The value of `PYTORCH_ALLOC_CONF`, if it was set for a PyTorch whose CUDA allocator never reads
+/// it. Version 2.9 has the name, and asks users to switch to it, but only 2.10 reads it.
+/// <https://github.com/pytorch/pytorch/issues/183387>
+pub(crate) fn unread_variable(info: &ingcap::Process) -> Option<&str> {
+    let variable = |wanted: &str| {
+        info.environment.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.as_str())
+    };
+    let too_old = Version::parse(&info.torch)? < Version::v2(10);
+    variable("PYTORCH_ALLOC_CONF").filter(|&text| {
+        too_old && !text.is_empty() && variable("PYTORCH_CUDA_ALLOC_CONF") != Some(text)
+    })
+}
+
+/// What took effect of a process's first settings. Early recorders believed either variable.
+pub(crate) fn applied_at_start<'a>(info: &ingcap::Process, text: &'a str) -> &'a str {
+    if unread_variable(info) == Some(text) { "" } else { text }
 }
 
 /// Keeps the first few distinct items.

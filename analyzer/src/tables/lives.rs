@@ -4,7 +4,7 @@
 use super::cursor::{Reading, Source};
 use crate::state::{Fact, Follower, LiveState, Seen, Until};
 use anyhow::Result;
-use ingcap::{Effect, Event, Extent, Flags, Note, Ranges};
+use ingcap::{Effect, Event, Extent, Flags, Note, Op, Ranges};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range, RangeInclusive};
@@ -200,7 +200,10 @@ impl<const SEGMENTS: bool> Open<SEGMENTS> {
         let mut end = |slot, end| rows.extend(device.slot(slot).take().map(|life| life.ended(end)));
         match seen.fact {
             Fact::Free(block) | Fact::FreeCompleted(block) => end(block.slot, freed),
+            Fact::Vanished(block) if seen.recorded().op.ends_context() => end(block.slot, freed),
             Fact::Vanished(block) => end(block.slot, End::Lost),
+            // Its row is that of its call.
+            Fact::Alloc(_) if seen.recorded().op.is_call() => {}
             Fact::Alloc(block) => {
                 *device.slot(block.slot) = Some(Life::new(seen.recorded(), seen.restated))
             }
@@ -235,6 +238,13 @@ impl<const SEGMENTS: bool> Open<SEGMENTS> {
                     |_| true,
                     |life| rows.push(life.ended(freed)),
                 );
+            }
+            Fact::Call(call) if call.reset => {
+                let plain = segments.iter().filter(|life| life.event.op == Op::SegmentAlloc);
+                for life in plain.copied().collect::<Vec<_>>() {
+                    segments.cut(&life);
+                    rows.push(life.ended(End::Freed(seen.time_ns())));
+                }
             }
             _ => {}
         }

@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::cursor::{Reading, Source};
+use crate::state::applied_at_start;
 use anyhow::Result;
 use ingcap::{Event, Exit, Note, Process, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -68,6 +69,7 @@ pub(super) struct ProcessRow {
     /// A JSON object.
     pub environment: String,
     pub settings: String,
+    configured_ns: Option<u64>,
     pub seen_ns: u64,
     pub exit: Option<(u64, Exit)>,
 }
@@ -93,7 +95,10 @@ impl Processes {
             Note::Process(process) => self.describe(time_ns, process),
             Note::Settings(settings) => {
                 if let Some(row) = self.running(settings.pid) {
-                    row.settings.clone_from(&settings.text);
+                    let at_start = *row.configured_ns.get_or_insert(time_ns) == time_ns;
+                    let text = &settings.text;
+                    row.settings =
+                        if at_start { applied_at_start(&row.process, text) } else { text }.into();
                 }
             }
             Note::Exit(exit) => {

@@ -5,7 +5,7 @@ use super::history::{Failure, History, Mark, Releases};
 use super::series::Sample;
 use crate::input::facts::MAX_SIZE;
 use crate::state::{Call, DeviceState, Fact, Position, Seen};
-use ingcap::{Effect, Event, GpuSample, Op, StackId};
+use ingcap::{Effect, Event, GpuSample, StackId};
 use std::sync::Arc;
 
 /// A reading of NVML this close to a call that moves memory may or may not include it.
@@ -21,6 +21,8 @@ pub(super) struct HistoryBuilder {
     /// The time and sample of an NVML reading that a call still under way could spoil.
     unconfirmed: Option<(u64, usize)>,
     others: Option<u64>,
+    /// The last reading of NVML gave its processes more than it gave as used.
+    overdrawn: bool,
 }
 
 /// A run of segments given back.
@@ -41,6 +43,8 @@ impl HistoryBuilder {
             process: state.process,
             device: state.device,
             has_tensors: mark.counters.reserved > 0 && state.layout.counters().reserved > 0,
+            driver_pool: state.driver_pool,
+            slept: mark.counters.asleep > 0,
             start: mark,
             end: mark,
             peak_allocated: mark,
@@ -58,6 +62,7 @@ impl HistoryBuilder {
             moved_ns: at.time_ns,
             unconfirmed: None,
             others: None,
+            overdrawn: false,
         }
     }
 
@@ -124,7 +129,9 @@ impl HistoryBuilder {
     fn rare_fact(&mut self, seen: &Seen, mark: &Mark, bucket: u64) {
         self.history.raise_peaks(mark);
         match &seen.fact {
-            Fact::SegmentObtained { segment, .. } => {
+            Fact::SegmentObtained { segment, expandable } => {
+                self.history.mapped_pages |= expandable;
+                self.history.plain_segments |= !expandable && segment.pool == 0;
                 self.settle(Some(seen));
                 self.moved(seen, 0);
                 self.history.has_tensors = true;
@@ -140,7 +147,10 @@ impl HistoryBuilder {
             }
             Fact::EmptyCache { .. } => self.empty_cache(seen),
             Fact::Oom(request) => {
-                self.begin_release(request.stack).forced = true;
+                // Only the native allocator gives back its cache and tries again.
+                if !request.is_call() {
+                    self.begin_release(request.stack).forced = true;
+                }
                 self.settle(Some(seen));
                 if let Some(free) = request.device_free {
                     self.read_free(free, mark, bucket);
@@ -154,24 +164,29 @@ impl HistoryBuilder {
                 self.learn_total(info.total);
                 self.read_free(info.free, mark, bucket);
             }
-            Fact::Call(call) if call.op.effect() != Effect::Neither && !call.nested => {
-                self.call(call, seen, mark, bucket)
-            }
+            Fact::Call(call) if !call.nested => self.call(call, seen, mark, bucket),
             _ => {}
         }
     }
 
     fn call(&mut self, call: &Call, seen: &Seen, mark: &Mark, bucket: u64) {
-        self.moved(seen, call.duration_ns);
+        if call.op.effect() != Effect::Neither || call.op.ends_context() {
+            self.moved(seen, call.duration_ns);
+        }
+        self.history.slept |= mark.counters.asleep > 0;
+        self.history.driver_pool |= call.pooled;
         let own = call.by_allocator;
         match (call.op.effect(), own) {
+            _ if call.pooled => {}
+            _ if call.woke => self.history.last_allocation = Some(*mark),
+            _ if call.refused_host_memory => self.history.host_refusals.push(seen.request()),
             (Effect::Allocates, true) if call.refused => {
                 let failure = self.failure(seen.recorded(), mark);
                 self.history.own_refusals.push(failure);
                 self.emptying = None;
                 self.begin_release(seen.stack()).forced = true;
             }
-            (Effect::Allocates, false) if call.refused => {
+            _ if call.refused => {
                 let failure = self.failure(seen.recorded(), mark);
                 self.history.refusals.push(failure);
             }
@@ -190,9 +205,8 @@ impl HistoryBuilder {
                     self.settle(Some(seen));
                 }
             }
-            // With no segment events, the calls themselves show what was given back. A
-            // stream-ordered free only returns a tensor to the driver's pool.
-            (Effect::Frees, true) if !self.history.has_tensors && call.op != Op::CudaFreeAsync => {
+            // With no segment events, the calls themselves show what was given back.
+            (Effect::Frees, true) if !self.history.has_tensors => {
                 let bytes =
                     self.history.end.counters.reserved.saturating_sub(mark.counters.reserved);
                 let by_empty_cache = self.emptying.is_some() || seen.in_empty_cache();
@@ -229,10 +243,15 @@ impl HistoryBuilder {
         {
             failure.samples[1] = Some(sample.clone());
         }
-        history.gpu_sample = Some(sample.clone());
+        let had_reading = history.gpu_sample.replace(sample.clone()).is_some();
         let (mark, others) = (Mark { at, ..history.end }, self.others);
         self.sample(bucket, &mark).others = others;
-        if !restated && sample.began_ns > self.moved_ns.saturating_add(RACE_NS) {
+        // NVML answers two queries, and a neighbour may grow in between. Memory that processes
+        // share looks the same, but in every reading.
+        let users = sample.users.iter().map(|user| user.bytes).fold(0, u64::saturating_add);
+        let was_overdrawn = std::mem::replace(&mut self.overdrawn, users > sample.used_bytes);
+        let torn = self.overdrawn && !was_overdrawn && had_reading;
+        if !restated && !torn && sample.began_ns > self.moved_ns.saturating_add(RACE_NS) {
             self.read_free(sample.free_bytes, &mark, bucket);
             self.unconfirmed = Some((at.time_ns, self.history.series.len() - 1));
         }

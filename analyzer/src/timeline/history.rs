@@ -23,6 +23,13 @@ pub(crate) struct History {
     pub cap: Option<MemoryCap>,
     /// Whether the allocator's own events were recorded, and not only CUDA calls.
     pub has_tensors: bool,
+    /// Its tensors came from the driver's pool, whose idle memory no call shows.
+    pub driver_pool: bool,
+    /// Another library unmapped some of its segments for a while.
+    pub slept: bool,
+    /// Whether it was seen to map pages, and to get plain segments for its default pool.
+    pub(super) mapped_pages: bool,
+    pub(super) plain_segments: bool,
     pub allocations: u64,
     /// Successful allocating calls that PyTorch's allocator did not make.
     pub direct_allocations: u64,
@@ -44,6 +51,8 @@ pub(crate) struct History {
     pub refusals: Incidents<Failure>,
     /// Refused calls that it did make. It then releases its cache and tries again.
     pub own_refusals: Incidents<Failure>,
+    /// Calls refused for lack of pinned memory on the host.
+    pub host_refusals: Incidents<Request>,
     /// Times at which it released its cache to satisfy a request, as things stood just before.
     pub retries: Incidents<Failure>,
     pub sites: FxHashMap<StackId, Site>,
@@ -243,6 +252,10 @@ impl History {
         self.total = later.total.or(self.total);
         self.cap = later.cap;
         self.has_tensors |= later.has_tensors;
+        self.driver_pool |= later.driver_pool;
+        self.slept |= later.slept;
+        self.mapped_pages |= later.mapped_pages;
+        self.plain_segments |= later.plain_segments;
         self.allocations += later.allocations;
         self.direct_allocations += later.direct_allocations;
         self.own_calls += later.own_calls;
@@ -252,6 +265,7 @@ impl History {
         self.ooms.append(later.ooms);
         self.refusals.append(later.refusals);
         self.own_refusals.append(later.own_refusals);
+        self.host_refusals.append(later.host_refusals);
         self.retries.append(later.retries);
         later
             .sites

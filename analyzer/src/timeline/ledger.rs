@@ -16,6 +16,10 @@ pub(crate) struct Ledger {
     pub releasable: u64,
     /// Reserved by PyTorch, and not known to be any of the above.
     pub unknown: u64,
+    /// Counted by PyTorch, and not on the GPU. It is no part of the total.
+    pub asleep: u64,
+    /// PyTorch has no cache. The idle part of the driver's pool lies in `outside`.
+    pub driver_pool: bool,
     /// Held by this process outside PyTorch's allocator, CUDA's context included.
     pub outside: Option<u64>,
     /// The part of `outside` that recorded calls allocated.
@@ -35,11 +39,11 @@ impl Ledger {
     }
 
     fn new(
+        history: &History,
         counters: &Counters,
         direct: u64,
         free: Option<u64>,
         others: Option<u64>,
-        total: Option<u64>,
     ) -> Self {
         let known = counters.active() + counters.pinned + counters.releasable;
         let mut ledger = Ledger {
@@ -49,9 +53,11 @@ impl Ledger {
             pinned: counters.pinned,
             releasable: counters.releasable,
             unknown: counters.reserved.saturating_sub(known),
+            asleep: counters.asleep,
             direct,
             free,
-            total: total.filter(|&total| total >= counters.reserved),
+            driver_pool: history.driver_pool,
+            total: history.total.filter(|&total| total >= counters.reserved),
             ..Ledger::default()
         };
         if let Some(total) = ledger.total {
@@ -73,7 +79,7 @@ impl History {
     /// The ledger at the busiest point of a sample.
     pub fn ledger_of(&self, sample: &Sample) -> Ledger {
         let free = sample.capacity.map(|capacity| capacity.saturating_sub(sample.peak.reserved));
-        Ledger::new(&sample.peak, sample.direct, free, sample.others, self.total)
+        Ledger::new(self, &sample.peak, sample.direct, free, sample.others)
     }
 
     /// The ledger as a sample ended.
@@ -101,7 +107,7 @@ impl History {
             reading = closest_reading(failure, free);
             others = reading.and_then(|reading| self::others(reading, self.pid));
         }
-        let mut ledger = Ledger::new(&mark.counters, mark.direct, free, others, self.total);
+        let mut ledger = Ledger::new(self, &mark.counters, mark.direct, free, others);
         if let Some(reading) = reading.filter(|_| ledger.others.is_some_and(|others| others > 0)) {
             ledger.neighbours = reading
                 .users

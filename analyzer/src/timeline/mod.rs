@@ -8,6 +8,7 @@ mod calls;
 mod frees;
 mod history;
 mod host;
+mod ignored;
 mod ledger;
 mod moment;
 mod series;
@@ -22,6 +23,7 @@ pub(crate) use {
     calls::{CallSite, CallStats, Calls, Load},
     history::{Batches, Failure, History, Mark, Releases, Site},
     host::Waits,
+    ignored::Ignored,
     ledger::Ledger,
     moment::{BlockView, Moment, SegmentView},
     series::Sample,
@@ -69,6 +71,8 @@ pub(crate) struct Process {
     pub exit: Option<(u64, Exit)>,
     /// Allocator settings in the order applied, with their times.
     pub settings: Vec<(u64, String)>,
+    /// Settings that it was given and that had no effect. They are not in `settings`.
+    pub ignored: Option<Ignored>,
     pub coverage: Vec<Coverage>,
     pub calls: Calls,
     pub waits: Waits,
@@ -173,6 +177,7 @@ impl Timeline {
     }
 
     fn finish(&mut self, filter: &Filter) {
+        self.find_ignored_settings();
         let (processes, start_ns) = (&self.processes, self.start_ns);
         let mut worked_until = vec![None; processes.len()];
         for allocator in self.allocators.iter().filter(|a| processes[a.process].succeeded()) {

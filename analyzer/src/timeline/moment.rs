@@ -70,6 +70,45 @@ impl SegmentView {
 }
 
 impl Moment {
+    /// What one of the state's devices holds now. Segments that are asleep are left out.
+    pub fn of(live: &LiveState, device: usize, at: Position) -> Self {
+        let state = &live.devices[device];
+        let heap = &state.layout.heap;
+        let segments = heap.segments.iter().filter_map(|segment| {
+            let holes = heap.chain(segment).filter(|block| block.data.state == State::Free);
+            let mut blocks = Vec::with_capacity(heap.chain(segment).count());
+            blocks.extend(heap.chain(segment).map(|block| BlockView {
+                address: block.address,
+                size: block.size,
+                state: block.data.state,
+                tensor: block.data.tensor,
+            }));
+            Some(SegmentView {
+                segment: *segment,
+                kind: heap.kind(segment).filter(|kind| !kind.asleep)?,
+                pinned: holes.map(|hole| hole.size - releasable(hole)).sum(),
+                blocks,
+            })
+        });
+        let strays = state.layout.strays().map(|stray| BlockView {
+            address: stray.address,
+            size: stray.size,
+            state: state.layout.state_of(&stray),
+            tensor: stray.tensor,
+        });
+        let direct = live.processes[state.process].holdings.iter().filter(|call| {
+            call.device.unwrap_or(0) == state.device && !is_allocator(&live.symbols, call.library)
+        });
+        Self {
+            at,
+            counters: state.counters(),
+            segments: segments.collect(),
+            strays: strays.collect(),
+            unseen_bytes: state.layout.unseen_allocated,
+            direct: direct.copied().collect(),
+        }
+    }
+
     /// Blocks that are live or pending.
     pub fn used(&self) -> impl Iterator<Item = &BlockView> {
         self.segments.iter().flat_map(SegmentView::used).chain(&self.strays)
@@ -162,47 +201,14 @@ impl Timeline {
 
     fn view(&self, live: &LiveState, allocator: &History, at: Position) -> Moment {
         let identity = self.processes[allocator.process].info.identity;
-        let Some(state) = live.devices.iter().rev().find(|state| {
+        let Some(index) = live.devices.iter().rposition(|state| {
             let info = &live.processes[state.process].info;
             (info.pid, state.device) == (allocator.pid, allocator.device)
                 && [identity, 0].contains(&info.identity)
         }) else {
             return Moment { at, ..Moment::default() };
         };
-        let heap = &state.layout.heap;
-        let segments = heap.segments.iter().filter_map(|segment| {
-            let holes = heap.chain(segment).filter(|block| block.data.state == State::Free);
-            Some(SegmentView {
-                segment: *segment,
-                kind: heap.chain(segment).next()?.data.kind,
-                pinned: holes.map(|hole| hole.size - releasable(hole)).sum(),
-                blocks: (heap.chain(segment))
-                    .map(|b| BlockView {
-                        address: b.address,
-                        size: b.size,
-                        state: b.data.state,
-                        tensor: b.data.tensor,
-                    })
-                    .collect(),
-            })
-        });
-        let strays = state.layout.strays().map(|stray| BlockView {
-            address: stray.address,
-            size: stray.size,
-            state: state.layout.state_of(&stray),
-            tensor: stray.tensor,
-        });
-        let direct = live.processes[state.process].holdings.iter().filter(|call| {
-            call.device.unwrap_or(0) == state.device && !is_allocator(&live.symbols, call.library)
-        });
-        Moment {
-            at,
-            counters: state.counters(),
-            segments: segments.collect(),
-            strays: strays.collect(),
-            unseen_bytes: state.layout.unseen_allocated,
-            direct: direct.copied().collect(),
-        }
+        Moment::of(live, index, at)
     }
 
     /// The position of the last event at or before a time.

@@ -171,6 +171,7 @@ impl Reader {
                 first_ns: process.first_ns,
                 exit: process.exit,
                 settings: process.settings_texts,
+                ignored: None,
                 coverage: process.coverage,
                 calls,
                 waits,

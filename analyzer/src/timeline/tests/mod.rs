@@ -1,5 +1,7 @@
 //! The timeline against the simulator's counters, which are in turn tested against PyTorch.
 
+mod driver;
+
 use super::*;
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
