@@ -148,7 +148,7 @@ impl DeviceState {
             return (allocates && call.is_refusal()).then(|| Fact::Oom(Request::of(call)));
         }
         let op = if allocates { Op::Alloc } else { Op::FreeCompleted };
-        let unrounded = RestatedBlock { size: Some(call.size), ..RestatedBlock::default() };
+        let unrounded = RestatedBlock { size: Some(call.size.max(1)), ..RestatedBlock::default() };
         Some(self.layout.apply_to_block(&Event { op, pool: 0, ..*call }, settings, unrounded))
     }
 

@@ -2,6 +2,7 @@
 
 use super::frees::Frees;
 use super::history::{Failure, History, Mark, Releases};
+use super::ledger::others;
 use super::series::Sample;
 use crate::input::facts::MAX_SIZE;
 use crate::state::{Call, DeviceState, Fact, Position, Seen};
@@ -21,8 +22,6 @@ pub(super) struct HistoryBuilder {
     /// The time and sample of an NVML reading that a call still under way could spoil.
     unconfirmed: Option<(u64, usize)>,
     others: Option<u64>,
-    /// The last reading of NVML gave its processes more than it gave as used.
-    overdrawn: bool,
 }
 
 /// A run of segments given back.
@@ -62,7 +61,6 @@ impl HistoryBuilder {
             moved_ns: at.time_ns,
             unconfirmed: None,
             others: None,
-            overdrawn: false,
         }
     }
 
@@ -243,15 +241,10 @@ impl HistoryBuilder {
         {
             failure.samples[1] = Some(sample.clone());
         }
-        let had_reading = history.gpu_sample.replace(sample.clone()).is_some();
+        history.gpu_sample = Some(sample.clone());
         let (mark, others) = (Mark { at, ..history.end }, self.others);
         self.sample(bucket, &mark).others = others;
-        // NVML answers two queries, and a neighbour may grow in between. Memory that processes
-        // share looks the same, but in every reading.
-        let users = sample.users.iter().map(|user| user.bytes).fold(0, u64::saturating_add);
-        let was_overdrawn = std::mem::replace(&mut self.overdrawn, users > sample.used_bytes);
-        let torn = self.overdrawn && !was_overdrawn && had_reading;
-        if !restated && !torn && sample.began_ns > self.moved_ns.saturating_add(RACE_NS) {
+        if !restated && sample.began_ns > self.moved_ns.saturating_add(RACE_NS) {
             self.read_free(sample.free_bytes, &mark, bucket);
             self.unconfirmed = Some((at.time_ns, self.history.series.len() - 1));
         }
@@ -334,25 +327,5 @@ impl HistoryBuilder {
             let releases = Releases { count: 1, bytes, first_ns, last_ns, by_empty_cache };
             self.history.releases.entry(release.stack).or_default().add(&releases);
         }
-    }
-}
-
-/// What processes other than `pid` hold, if the reading tells them from it.
-pub(super) fn others(sample: &GpuSample, pid: u32) -> Option<u64> {
-    let is_own = |user: &ingcap::GpuUser| user.matched && user.pid == pid;
-    if sample.users.iter().any(is_own)
-        || (!sample.users.is_empty() && sample.users.iter().all(|user| user.matched))
-    {
-        Some(
-            sample
-                .users
-                .iter()
-                .filter(|user| !is_own(user))
-                .map(|user| user.bytes.min(MAX_SIZE))
-                .sum(),
-        )
-    } else {
-        // The process uses this GPU, so a sole user can only be itself.
-        (sample.users.len() == 1).then_some(0)
     }
 }

@@ -1,10 +1,14 @@
 //! Where a GPU's memory was: rows that add up to its total.
 
 use super::Counters;
-use super::builder::others;
 use super::history::{Failure, History, Mark};
 use super::series::Sample;
+use crate::input::facts::MAX_SIZE;
+use crate::units::MIB;
 use ingcap::{GpuSample, GpuUser};
+
+/// NVML's used bytes exceed the sum over its processes by the driver's own few MiB.
+const UNOWNED_BYTES: u64 = 64 * MIB;
 
 /// In bytes. `None` is what the capture does not show.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -127,4 +131,38 @@ fn closest_reading(failure: &Failure, free: Option<u64>) -> Option<&GpuSample> {
     readings
         .min_by_key(|reading| reading.free_bytes.abs_diff(free.unwrap_or(0)))
         .map(|reading| &**reading)
+}
+
+/// What processes other than `pid` hold, if the reading tells them from it.
+pub(super) fn others(sample: &GpuSample, pid: u32) -> Option<u64> {
+    let (own, rest): (Vec<_>, Vec<_>) =
+        sample.users.iter().partition(|user| user.matched && user.pid == pid);
+    let sum = |users: &[&GpuUser]| users.iter().map(|user| user.bytes.min(MAX_SIZE)).sum::<u64>();
+    if own.is_empty() && (rest.is_empty() || rest.iter().any(|user| !user.matched)) {
+        // The process uses this GPU, so a sole user can only be itself.
+        return (rest.len() == 1).then_some(0);
+    }
+    // The total and the list of processes are two queries, and a neighbour may move in between.
+    // The process's own figure then tells what was left for the others.
+    let left = sample.used_bytes.min(MAX_SIZE).saturating_sub(sum(&own));
+    let torn = !own.is_empty() && !rest.is_empty() && left.abs_diff(sum(&rest)) > UNOWNED_BYTES;
+    Some(if torn { left } else { sum(&rest) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_neighbour_that_moves_during_a_reading_is_not_charged_to_the_job() {
+        let user =
+            |pid, mib| GpuUser { pid, bytes: mib * MIB, matched: true, ..GpuUser::default() };
+        let others_mib = |used_mib| {
+            let users = vec![user(1, 1000), user(2, 5000)];
+            others(&GpuSample { used_bytes: used_mib * MIB, users, ..GpuSample::default() }, 1)
+                .unwrap()
+                / MIB
+        };
+        assert_eq!([6010, 5500, 6500].map(others_mib), [5000, 4500, 5500]);
+    }
 }
