@@ -138,7 +138,8 @@ impl Heap {
         self.chain(segment).next().map(|head| head.data.kind)
     }
 
-    /// Takes `size` bytes at `address` out of the free block `id`, and gives their block.
+    /// Takes `size` bytes at `address` out of the free block `id`, and gives their block, which
+    /// the caller fills and counts.
     #[inline]
     pub(super) fn occupy(&mut self, mut id: BlockId, address: u64, size: u64) -> BlockId {
         self.uncount(id);

@@ -158,11 +158,7 @@ impl Layout {
                 let room = restated.room.map_or(gap, |room| room.min(gap));
                 let splits = room > rounded
                     && rules::should_split(rounded, room - rounded, kind.is_expandable(), settings);
-                let id = self.heap.occupy(id, address, if splits { rounded } else { room });
-                if rules::is_small(rounded) && !kind.small && kind.is_expandable() {
-                    self.mark_small(address, settings);
-                }
-                id
+                self.heap.occupy(id, address, if splits { rounded } else { room })
             }
             None => self.add_stray(address, rounded),
         };
@@ -170,8 +166,11 @@ impl Layout {
         let tensor = Tensor { requested: event.size, stack: event.stack, time_ns: event.time_ns };
         let state = if restated.pending { State::Pending } else { State::Live };
         block.data = Content { state, tensor, stream, pool, kind: block.data.kind };
-        let size = block.size;
+        let (size, kind) = (block.size, block.data.kind);
         self.heap.count_used(id);
+        if rules::is_small(rounded) && !kind.small && kind.is_expandable() {
+            self.mark_small(address, settings);
+        }
         Allocation { slot: id.index(), address, size, stream, pool, tensor }
     }
 

@@ -83,7 +83,12 @@ fn the_drivers_own_pool_raises_no_alarm_and_is_named_as_a_limit() {
 
 #[test]
 fn a_capture_without_tensors_shows_no_cause_resolved() {
-    let diff = json(&["diff", "h100/pinned_segments.ingcap", "h100/healthy.async.ingcap"]);
+    let calls_only = tempfile::NamedTempFile::new().unwrap();
+    let mut writer = ingcap::Writer::new(calls_only.as_file(), 1, Default::default()).unwrap();
+    let op = ingcap::Op::CudaMalloc;
+    writer.event(&ingcap::Event { op, address: 1 << 30, size: 512, ..Default::default() }).unwrap();
+    writer.finish().unwrap();
+    let diff = json(&["diff", "h100/pinned_segments.ingcap", calls_only.path().to_str().unwrap()]);
     assert!(diff["verdict"].as_str().unwrap().contains("unknown whether it got as far"));
     assert!(items(&diff["resolved"]).is_empty() && items(&diff["sites"]).is_empty());
 }
