@@ -144,9 +144,11 @@ pub(super) fn others(sample: &GpuSample, pid: u32) -> Option<u64> {
     }
     // The total and the list of processes are two queries, and a neighbour may move in between.
     // The process's own figure then tells what was left for the others.
-    let left = sample.used_bytes.min(MAX_SIZE).saturating_sub(sum(&own));
-    let torn = !own.is_empty() && !rest.is_empty() && left.abs_diff(sum(&rest)) > UNOWNED_BYTES;
-    Some(if torn { left } else { sum(&rest) })
+    let left = sample.used_bytes.min(MAX_SIZE).checked_sub(sum(&own));
+    let torn = |left: &u64| {
+        !own.is_empty() && !rest.is_empty() && left.abs_diff(sum(&rest)) > UNOWNED_BYTES
+    };
+    Some(left.filter(torn).unwrap_or(sum(&rest)))
 }
 
 #[cfg(test)]
