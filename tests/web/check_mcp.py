@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -42,7 +43,7 @@ async def serve(*arguments: object) -> AsyncIterator[Tools]:
 
 async def answers_as_the_command_line_does(tools: Tools) -> None:
     listed = {tool.name: tool for tool in (await tools.session.list_tools()).tools}
-    assert set(listed) == {"explain", "callers", "layout", "simulate", "run_sql", "schema"}
+    assert set(listed) >= {"explain", "callers", "layout", "simulate", "run_sql", "schema"}
     assert {"since", "pid", "device"} <= set(listed["explain"].input_schema["properties"])
 
     expected = json.loads(subprocess.check_output([ANALYZER, "explain", PINNED, "--json"]))
@@ -83,10 +84,35 @@ async def refuses(tools: Tools, folder: Path) -> None:
     assert endless["truncated"] and len(endless["rows"]) == 1000
 
 
+async def follows_a_folder(tools: Tools, folder: Path) -> None:
+    assert "no capture" in await tools.text("explain", fails=True)
+    whole = PINNED.read_bytes()
+    (folder / "before.ingcap").write_bytes(whole[:-1])
+    assert [each["finished"] for each in (await tools.ask("inputs"))["inputs"]] == [False]
+    with (folder / "before.ingcap").open("ab") as file:
+        file.write(whole[-1:])
+    shutil.copy(PINNED.with_suffix(".expandable.ingcap"), folder / "after.ingcap")
+    assert [each["finished"] for each in (await tools.ask("inputs"))["inputs"]] == [True, True]
+
+    diff = await tools.ask("diff", before="before.ingcap", after="after.ingcap")
+    assert (diff["resolved"], diff["warnings"]) == (["fragmentation"], [])
+    assert (await tools.ask("explain", input="after.ingcap"))["verdict"]["status"] != "oom"
+    assert "after.ingcap" in await tools.text("diff", fails=True)
+    assert "no input is named" in await tools.text("explain", fails=True, input=str(PINNED))
+
+    shutil.copy(PINNED.with_name("healthy.ingcap"), folder)
+    steps = await tools.ask("steps", input="healthy.ingcap", last=2)
+    assert [step["kind"] for step in steps["steps"]] == ["training"] * 2
+    assert {"parameters", "optimizer"} <= {row["category"] for row in steps["categories"]}
+
+
 async def main(folder: Path) -> None:
     async with serve(PINNED) as tools:
         await answers_as_the_command_line_does(tools)
         await refuses(tools, folder)
+    (folder / "runs").mkdir()
+    async with serve(folder / "runs", "--timeout", "5m") as tools:
+        await follows_a_folder(tools, folder / "runs")
     async with serve(PINNED, "--timeout", "200ms") as tools:
         query = COUNTING + "SELECT MAX(i) FROM n"
         assert "out of time" in await tools.text("run_sql", fails=True, query=query)

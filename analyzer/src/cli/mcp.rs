@@ -1,6 +1,7 @@
 //! `mcp`: serves captures to an assistant, on standard input and output.
 
-use super::{Status, open};
+use super::{Status, warn};
+use crate::mcp;
 use crate::units::parse_duration;
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
@@ -24,6 +25,14 @@ pub(super) fn run(args: Args) -> Result<Status> {
         "standard input carries the protocol, so name the capture's file"
     );
     ensure!(args.timeout > 0, "--timeout must be more than zero");
-    crate::mcp::serve(open(&args.inputs)?, Duration::from_nanos(args.timeout))?;
+    // A folder may well be empty until the assistant has run the job.
+    let may_be_empty = args.inputs.iter().all(|path| path.is_dir());
+    let inputs = mcp::Inputs::new(args.inputs);
+    match inputs.all() {
+        Ok(input) => input.warnings.iter().for_each(|warning| warn(warning)),
+        Err(error) if may_be_empty => warn(&format!("{error:#}")),
+        Err(error) => return Err(error),
+    }
+    mcp::serve(inputs, Duration::from_nanos(args.timeout))?;
     Ok(Status::Reported)
 }

@@ -1,5 +1,6 @@
 //! Gets from paths to the bytes of captures: through folders, pipes, archives and snapshots.
 
+use super::folder::{Entry, entries};
 use super::log::{self, Log};
 use super::recording::Bytes;
 use super::sniff::{self, HEAD_BYTES, Kind};
@@ -14,10 +15,9 @@ use std::sync::Arc;
 pub(super) const STDIN: &str = "standard input";
 const UNKNOWN: &str = "this is not a capture or a PyTorch memory snapshot";
 const MAX_ARCHIVE_DEPTH: usize = 3;
-const MAX_FOLDER_DEPTH: usize = 4;
 /// Many small files would add up, so past this much, all are mapped.
 const MAX_HELD_BYTES: usize = 64 << 20;
-const MAX_FILES: usize = 50_000;
+pub(super) const MAX_FILES: usize = 50_000;
 
 /// Bytes in the capture format.
 pub(super) struct Part {
@@ -108,18 +108,10 @@ impl Loader {
     }
 
     fn folder(&mut self, path: &Path, depth: usize) -> Result<(), Refusal> {
-        let mut entries = fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()?;
-        entries.sort_by_key(fs::DirEntry::file_name);
-        for entry in entries {
-            let path = entry.path();
-            let outcome = match entry.file_type() {
-                _ if entry.file_name().as_encoded_bytes().starts_with(b".") => continue,
-                Ok(kind) if kind.is_dir() && depth < MAX_FOLDER_DEPTH => {
-                    self.folder(&path, depth + 1)
-                }
-                // Opening a pipe that nobody writes to would wait forever.
-                _ if path.is_file() => self.in_folder(&path),
-                _ => continue,
+        for entry in entries(path, depth)? {
+            let (path, outcome) = match entry {
+                Entry::Folder(path) => (path.clone(), self.folder(&path, depth + 1)),
+                Entry::File(path) => (path.clone(), self.in_folder(&path)),
             };
             self.member(&path.display().to_string(), outcome)?;
         }

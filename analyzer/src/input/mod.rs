@@ -3,6 +3,7 @@
 mod archive;
 pub(crate) mod facts;
 mod files;
+pub(crate) mod folder;
 pub(crate) mod log;
 mod pickle;
 pub(crate) mod recording;
@@ -118,8 +119,7 @@ fn note_missing_ends(recording: &Recording, warnings: &mut Vec<String>) {
         let (events, time) = (counted(first.first_event, "event"), duration(first.first_ns));
         warnings.push(format!("{name}: the input begins at {time}, and lacks the {events} before"));
     }
-    let closed = recording.headers().next_back().is_some_and(|last| last.closing);
-    if !closed && !warnings.iter().any(|warning| warning.contains(UNFINISHED)) {
+    if !recording.is_closed() && !warnings.iter().any(|warning| warning.contains(UNFINISHED)) {
         let time = duration(recording.time_ns().1);
         warnings.push(format!(
             "{name}: the recording has no ending, so it is {UNFINISHED}; nothing after {time} is known"

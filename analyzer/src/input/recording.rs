@@ -90,6 +90,11 @@ impl Recording {
         (first, self.headers().map(|header| header.last_ns).max().unwrap_or(first))
     }
 
+    /// Whether its writer has finished it.
+    pub fn is_closed(&self) -> bool {
+        self.headers().next_back().is_some_and(|last| last.closing)
+    }
+
     /// Every chunk, as a range for [`Recording::read`].
     pub fn whole(&self) -> Range<usize> {
         0..self.chunks.len()

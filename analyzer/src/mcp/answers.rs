@@ -2,6 +2,7 @@
 //! what the model reads.
 
 use super::bounds::{bounded, shorten_stacks};
+use super::inputs::Inputs;
 use crate::allocator::version::Version;
 use crate::input::Input;
 use crate::report::callers::Order;
@@ -15,9 +16,10 @@ use clap::ValueEnum;
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use std::sync::Arc;
 use std::time::Duration;
 
-const MOST_ROWS: usize = 100;
+pub(super) const MOST_ROWS: usize = 100;
 const MOST_SQL_ROWS: usize = 1_000;
 const MOST_CONFS: usize = 16;
 /// Replays hold memory, and their tables would not fit in an answer anyway.
@@ -25,11 +27,13 @@ const MOST_REPLAYED: usize = 8;
 
 /// Its `Debug` form tells one question from another.
 pub(super) trait Question: std::fmt::Debug + Send + 'static {
-    fn answer(self, input: &Input) -> Result<Value>;
+    fn answer(self, inputs: &Inputs) -> Result<Value>;
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
-struct Scope {
+pub(super) struct Scope {
+    /// Only this input: a name that `inputs` lists, or one of its folders. By default all together.
+    input: Option<String>,
     /// Only the last part of the capture, such as "300s" or "10m".
     since: Option<String>,
     /// Only this process.
@@ -100,10 +104,13 @@ pub(super) struct Sql {
     query: String,
     /// The most rows to give: 100 by default, 1000 at most.
     limit: Option<usize>,
+    /// Only this input: a name that `inputs` lists, or one of its folders. By default all together.
+    input: Option<String>,
 }
 
 impl Question for Explain {
-    fn answer(self, input: &Input) -> Result<Value> {
+    fn answer(self, inputs: &Inputs) -> Result<Value> {
+        let input = &*self.scope.open(inputs)?;
         let mut report = report::explain::explain(&self.scope.analyse(input)?, self.per_process);
         report.add_unread(&input.warnings);
         // The verdict's allocator must outlast any cut.
@@ -116,7 +123,8 @@ impl Question for Explain {
 }
 
 impl Question for Callers {
-    fn answer(self, input: &Input) -> Result<Value> {
+    fn answer(self, inputs: &Inputs) -> Result<Value> {
+        let input = &*self.scope.open(inputs)?;
         let order = |text: &str| {
             Order::from_str(text, true).map_err(|_| "expected peak, bytes, calls or time".into())
         };
@@ -129,7 +137,8 @@ impl Question for Callers {
 }
 
 impl Question for Layout {
-    fn answer(self, input: &Input) -> Result<Value> {
+    fn answer(self, inputs: &Inputs) -> Result<Value> {
+        let input = &*self.scope.open(inputs)?;
         let at = parse("at", &self.at, str::parse)?.unwrap_or_default();
         let analysis = self.scope.analyse(input)?;
         let mut layouts = report::layout::layouts(&analysis, at)?;
@@ -145,7 +154,8 @@ impl Question for Layout {
 }
 
 impl Question for Simulate {
-    fn answer(self, input: &Input) -> Result<Value> {
+    fn answer(self, inputs: &Inputs) -> Result<Value> {
+        let input = &*self.scope.open(inputs)?;
         ensure!(self.conf.len() <= MOST_CONFS, "conf: give at most {MOST_CONFS} values");
         for conf in &self.conf {
             whatif::check_conf(conf, Version::NEWEST)?;
@@ -166,7 +176,8 @@ impl Question for Simulate {
 }
 
 impl Sql {
-    pub fn answer(self, input: &Input, time: Duration) -> Result<Value> {
+    pub fn answer(self, inputs: &Inputs, time: Duration) -> Result<Value> {
+        let input = inputs.named(self.input.as_deref())?;
         let rows = self.limit.unwrap_or(MOST_ROWS).min(MOST_SQL_ROWS);
         let mut answer = sql::query(&input.recordings, &self.query, sql::Bounds { rows, time })?;
         answer.warnings.splice(0..0, input.warnings.iter().take(MOST_ROWS).cloned());
@@ -175,7 +186,11 @@ impl Sql {
 }
 
 impl Scope {
-    fn analyse<'a>(&self, input: &'a Input) -> Result<Analysis<'a>> {
+    pub fn open(&self, inputs: &Inputs) -> Result<Arc<Input>> {
+        inputs.named(self.input.as_deref())
+    }
+
+    pub fn analyse<'a>(&self, input: &'a Input) -> Result<Analysis<'a>> {
         let since_ns = parse("since", &self.since, parse_duration)?;
         let filter = Filter { since_ns, pid: self.pid, device: self.device };
         Analysis::new(&input.recordings, &filter, &|_| {})
@@ -199,7 +214,7 @@ fn with_stacks(report: &impl Serialize, whole: bool) -> Result<Value> {
 }
 
 /// Adds what the command line would say on standard error, which a model never sees.
-fn warned(
+pub(super) fn warned(
     mut answer: Value,
     input: &Input,
     analysis: &Analysis,

@@ -1,7 +1,7 @@
 //! Gets from a line of a log to what the program printed: without colour codes, JSON or prefixes.
 
-use super::Speaker;
-use regex_lite::Regex;
+use super::{Speaker, pattern};
+use regex_lite::{Captures, Regex};
 use serde_json::Value;
 use std::sync::LazyLock;
 
@@ -22,8 +22,9 @@ static PREFIX: LazyLock<Regex> = LazyLock::new(|| {
         r"(?:ERROR|WARNING|INFO|CRITICAL|std(?:err|out) [FP]|[>#|E-])(?: |$)",
         r"[\w.-]{1,60} +\|(?: |$)", // docker compose
     ];
-    Regex::new(&format!(r"^\s*(?:{})", forms.join("|"))).expect("the pattern is valid")
+    pattern(&format!(r"^\s*(?:{})", forms.join("|")))
 });
+static STRING: LazyLock<Regex> = LazyLock::new(|| pattern(r#""((?:[^"\\]|\\.)*)"?"#));
 
 /// Gives each printed line that `raw` holds.
 pub(super) fn each(raw: &[u8], hear: &mut dyn FnMut(Speaker, &str)) {
@@ -69,7 +70,14 @@ fn json(line: &str) -> Option<Value> {
     let line = line.trim().trim_end_matches(',');
     // One quoted word is a path that was wrapped out of its frame.
     (line.starts_with(['{', '[']) || line.starts_with('"') && line.contains(' ')).then_some(())?;
-    serde_json::from_str(line).or_else(|_| serde_json::from_str(&format!("{{{line}}}"))).ok()
+    let parsed =
+        serde_json::from_str(line).or_else(|_| serde_json::from_str(&format!("{{{line}}}")));
+    // A record that a collector cut short still holds its strings.
+    parsed.ok().or_else(|| {
+        let string =
+            |found: Captures| serde_json::from_str::<Value>(&format!("\"{}\"", &found[1])).ok();
+        line.starts_with("{\"").then(|| STRING.captures_iter(line).filter_map(string).collect())
+    })
 }
 
 fn strings(value: &Value, speaker: Speaker, depth: usize, hear: &mut dyn FnMut(Speaker, &str)) {

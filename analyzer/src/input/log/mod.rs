@@ -10,6 +10,7 @@ mod tests;
 mod traceback;
 mod wordings;
 
+use regex_lite::Regex;
 use serde::Serialize;
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
@@ -104,6 +105,10 @@ impl Figures {
     pub fn reserved(&self) -> Option<u64> {
         Some(self.allocated? + self.idle? + self.idle_in_pools)
     }
+}
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
 }
 
 /// Reads in bounded memory. After an error, `log` holds what came before it.

@@ -145,7 +145,8 @@ fn whatever_carried_the_text_it_reads_the_same() {
     let plain = format!("step 1\n{TRACEBACK}{MODERN}\nexit 1\n");
     let each = |line: &dyn Fn(&str) -> String| plain.lines().map(|l| line(l) + "\n").collect();
     let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
-    let texts: [(String, Option<u32>); 12] = [
+    let texts: [(String, Option<u32>); 13] = [
+        (json!({ "log": plain }).to_string().replace("exit 1\\n\"}", "ex"), None),
         (plain.replace('\n', "\r\n"), None),
         (plain.replace("step 1\n", " 10%|█\r 20%|██"), None),
         (prefixed("[rank3]: ", &plain), Some(3)),

@@ -1,6 +1,6 @@
 //! Collects the frames of one process's traceback, as Python, IPython, Rich and pytest print them.
 
-use super::Frame;
+use super::{Frame, pattern};
 use regex_lite::Regex;
 use std::sync::LazyLock;
 
@@ -25,10 +25,6 @@ static FRAMES: LazyLock<[Regex; 5]> = LazyLock::new(|| {
 });
 static ARROW: LazyLock<Regex> = LazyLock::new(|| pattern(r"^-+> *(\d+)"));
 static ERROR: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[\w.]*(?:Error|Exception)(?::|$)"));
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the pattern is valid")
-}
 
 #[derive(Default)]
 pub(super) struct Traceback {
