@@ -4,6 +4,7 @@
 mod allocator;
 mod calls;
 mod capture;
+mod deployments;
 mod faults;
 mod harness;
 mod job;

@@ -54,13 +54,13 @@ fn the_duration_ends_the_recording_and_not_the_job() {
 }
 
 /// Records a node that has one job from before, and one that starts later in a container, from a
-/// folder that only the container has. `launcher` starts the recorder.
-fn record_node(lab: &Lab, launcher: &str) {
+/// folder that only the container has. `recorder` is its command line.
+pub fn record_node(lab: &Lab, recorder: &str) {
     let node = format!(
         r#"mkfifo old new said
            RANK=3 {AS_NOBODY} {PYTHON} cases.py on_request <old >old.out & exec 3>old
            until [ -s old.out ]; do sleep 0.02; done
-           {launcher} bin/ingero-record -o run.ingcap 2>said 3>&- & recorder=$!
+           {recorder} 2>said 3>&- & recorder=$!
            exec 5<said; read -r line <&5; echo "$line" | grep -q 'whole node'
            mkdir inside
            RANK=4 FAKE_TORCH=$PWD/inside/torch/lib unshare --pid --fork --mount-proc sh -ec '
@@ -72,7 +72,9 @@ fn record_node(lab: &Lab, launcher: &str) {
            kill -TERM $recorder; wait $recorder"#
     );
     output_of(lab.command("unshare").args(CONTAINER).args(["sh", "-ec", &node]));
-    let capture = lab.capture();
+}
+
+pub fn assert_node_was_recorded(capture: &Capture) {
     let process =
         |rank| notes!(capture, Process).into_iter().rfind(|it| it.rank() == Some(rank)).unwrap();
     let (old, new) = (process(3), process(4));
@@ -88,26 +90,9 @@ fn record_node(lab: &Lab, launcher: &str) {
 #[test]
 #[ignore = "needs root and PyTorch's wheel"]
 fn the_whole_node_includes_old_jobs_and_new_containers() {
-    record_node(&users_lab(), "");
-}
-
-#[test]
-#[ignore = "needs root, Linux 6.10 and PyTorch's wheel"]
-fn the_deployments_capabilities_are_enough() {
-    let unit = include_str!("../../../recorder/deploy/ingero-record.service");
-    let listed = unit.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap();
-    let names = Vec::from_iter(listed.split(' ').map(|name| name.trim_start_matches("CAP_")));
-    let manifest = include_str!("../../../recorder/deploy/daemonset.yaml");
-    assert!(manifest.contains(&format!("add: [{}]", names.join(", "))));
-
-    let set = format!("-all,+{}", names.join(",+").to_lowercase());
     let lab = users_lab();
-    output_of(lab.command("chmod").args(["777", "."]));
-    let user = "--reuid=4321 --regid=4321 --clear-groups --no-new-privs";
-    record_node(
-        &lab,
-        &format!("setpriv {user} --inh-caps={set} --ambient-caps={set} --bounding-set={set}"),
-    );
+    record_node(&lab, "bin/ingero-record -o run.ingcap");
+    assert_node_was_recorded(&lab.capture());
 }
 
 #[test]
