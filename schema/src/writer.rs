@@ -86,6 +86,11 @@ impl<W: Write> Writer<W> {
         &self.interner.symbols
     }
 
+    /// What is live after all that was added so far.
+    pub fn live(&self) -> &Live {
+        &self.live
+    }
+
     /// Bounds memory in a long recording: forgets every string and stack that nothing live uses.
     /// The caller must forget the ids that it holds.
     pub fn forget_symbols(&mut self) {

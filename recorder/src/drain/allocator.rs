@@ -14,18 +14,6 @@ fn op_of(action: u32) -> Option<Op> {
     ops.get(action as usize).copied().or((action == abi::ACTION_OOM).then_some(Oom))
 }
 
-/// The device, stream, requested size and address in the first words of one of PyTorch's blocks.
-///
-/// The structure has gained fields, but has always held `size, requested_size, pool, ptr` together,
-/// after the device and the stream.
-fn block_fields(words: &[u64; 16]) -> Option<(u8, u64, u64, u64)> {
-    let is_aligned = |word: u64| word != 0 && word.is_multiple_of(16);
-    let found = words[4..].windows(4).find(|it| {
-        is_aligned(it[0]) && (1..=it[0]).contains(&it[1]) && it[2] >= 1 << 16 && is_aligned(it[3])
-    })?;
-    Some((words[0] as u8, words[1], found[1], found[3]))
-}
-
 impl Capture {
     pub(super) fn allocator_record(&mut self, record: &abi::AllocatorRecord) -> io::Result<()> {
         let abi::AllocatorRecord { header, address, size, stream, .. } = *record;
@@ -122,19 +110,32 @@ impl Capture {
         if u32::from(header.probe) == abi::PROBE_SETTINGS {
             return self.settings(header.time, header.pid, text(bytes));
         }
-        let Some((device, stream, size, address)) = block_fields(&super::capture::read(bytes))
-        else {
-            let detail = "Frees that waited for another stream are shown only when they completed.";
-            return self.coverage(header.pid, Missing::Other, detail);
+        let Some(block) = self.live_block(header.pid, &super::capture::read(bytes)) else {
+            return self.admit_unseen_pending_frees(header.pid);
         };
+        let Event { device, stream, size, address, .. } = *block;
         let blank = self.blank_event(header, bytemuck::Zeroable::zeroed());
-        self.event(&Event {
-            op: Op::FreeRequested,
-            device: Some(device),
-            stream,
-            size,
-            address,
-            ..blank
+        self.event(&Event { op: Op::FreeRequested, device, stream, size, address, ..blank })
+    }
+
+    /// The live block that the first words of one of PyTorch's `Block` structures describe.
+    ///
+    /// The structure is private and has gained fields. It has always begun with the device, and held
+    /// `requested_size, pool, ptr` together. That is only a guess, so a live block must bear it out.
+    fn live_block(&self, pid: u32, words: &[u64; 16]) -> Option<&Event> {
+        let device = Some(words[0] as u8);
+        words.array_windows().find_map(|&[requested_size, _pool, address]| {
+            self.writer.live().block(pid, device, address).filter(|it| it.size == requested_size)
         })
+    }
+
+    fn admit_unseen_pending_frees(&mut self, pid: u32) -> io::Result<()> {
+        let Some(process) = self.processes.get_mut(&pid) else { return Ok(()) };
+        if std::mem::replace(&mut process.has_unseen_pending_frees, true) {
+            return Ok(());
+        }
+        let detail =
+            "Some frees that waited for another stream are shown only when they completed.";
+        self.coverage(pid, Missing::Other, detail)
     }
 }

@@ -10,6 +10,8 @@ mod libraries;
 mod lines;
 mod processes;
 mod stacks;
+#[cfg(test)]
+mod tests;
 
 pub use processes::{Details, Environ};
 

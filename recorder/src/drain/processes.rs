@@ -46,6 +46,7 @@ pub struct Tracked {
     pub view: View,
     pub libraries: Libraries,
     pub has_events: bool,
+    pub has_unseen_pending_frees: bool,
     /// When each device was first given memory.
     pub devices_used: FxHashMap<u8, u64>,
     /// How many holders each private pool has.
