@@ -211,9 +211,46 @@ pub fn wanted() -> Vec<(&'static str, u32, u32)> {
     calls.chain(DEVICE_CALLS).collect()
 }
 
+/// Of the calls that only show a refusal or host memory, those that PyTorch, NCCL and Triton reach.
+const MOST_TELLING: [&str; 12] = [
+    "cuStreamCreate",
+    "cuStreamCreateWithPriority",
+    "cuCtxSetLimit",
+    "cuGraphInstantiateWithFlags",
+    "cuMemPoolCreate",
+    "cuModuleLoadData",
+    "cuLibraryLoadData",
+    "cuKernelGetFunction",
+    "cuMemHostAlloc",
+    "cuMemFreeHost",
+    "cuMemHostRegister_v2",
+    "cuMemHostUnregister",
+];
+/// Some libraries call it before each launch: twelve times a step in a small training job.
+const CALLED_EACH_STEP: &str = "cuKernelGetFunction";
+
+/// Reasons to probe less than everything.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Economy {
+    /// Each probe delays the recorder's exit, as perf events do.
+    pub few_probes: bool,
+    /// The user asked for the cheapest recording.
+    pub few_hits: bool,
+}
+
+impl Economy {
+    fn leaves_out(self, symbol: &str) -> bool {
+        let is_extra = |call: &Call| call.shape == Shape::Unsized || call.op.is_host_memory();
+        let is_rare = CALLS.iter().any(|call| call.symbol == symbol && is_extra(call))
+            && !MOST_TELLING.contains(&symbol);
+        self.few_probes && is_rare || self.few_hits && symbol == CALLED_EACH_STEP
+    }
+}
+
 /// The probes for a runtime or driver library.
-pub fn points(file: &File) -> Result<Vec<Point>> {
-    let wanted = wanted();
+pub fn points(file: &File, economy: Economy) -> Result<Vec<Point>> {
+    let mut wanted = wanted();
+    wanted.retain(|(symbol, ..)| !economy.leaves_out(symbol));
     let elf = Elf::exporting(file, |name| wanted.iter().any(|(symbol, ..)| *symbol == name))?;
     let mut points: Vec<Point> = Vec::new();
     for (name, probe, detail) in wanted {

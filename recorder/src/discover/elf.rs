@@ -197,7 +197,7 @@ mod tests {
                     }
                     Err(_) => refused += 1,
                 }
-                let _ = (cuda::points(&file), torch::allocator(&file));
+                let _ = (cuda::points(&file, Default::default()), torch::allocator(&file));
             }
             file.write_all_at(&bytes[at..at + 8], at as u64).unwrap();
         }

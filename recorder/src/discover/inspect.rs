@@ -253,7 +253,11 @@ impl Inspection<'_> {
             bail!("on this kernel, return probes would crash a process that has a shadow stack");
         }
         let file = mapping.open(self.pid)?;
-        let points = cuda::points(&file)?;
+        let economy = cuda::Economy {
+            few_probes: self.probes.attaches_singly(),
+            few_hits: self.options.level == Level::Driver,
+        };
+        let points = cuda::points(&file, economy)?;
         if points.is_empty() {
             bail!("it exports none of CUDA's memory calls");
         }

@@ -18,6 +18,7 @@ use nix::time::{ClockId, clock_gettime};
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, RwLock};
 use std::time::Duration;
 
 /// The clock of the probes' timestamps.
@@ -73,16 +74,23 @@ pub enum Link {
     Perf(UProbeLink),
 }
 
-/// Detaches on other threads, side by side.
-pub fn detach_in_background(mut links: Vec<Link>) {
-    /// Enough to overlap the kernel's waits, and few enough for a node of many processes.
-    const THREADS: usize = 8;
+/// The kernel takes perf events off one by one, about 70 ms each, under the lock that attaching
+/// needs too. So an attachment, for which a job may be paused, holds this to go first.
+static ATTACHING: RwLock<()> = RwLock::new(());
+/// Keeps the queue for the kernel's lock to one.
+static DETACHING: Mutex<()> = Mutex::new(());
+
+pub fn detach_in_background(links: Vec<Link>) {
+    /// It only closes descriptors, and a node may have one for each of many processes.
     const STACK_BYTES: usize = 64 << 10;
-    let share = links.len().div_ceil(THREADS);
-    while !links.is_empty() {
-        let batch = links.split_off(links.len().saturating_sub(share));
-        // If no thread can be had, the batch is dropped here.
-        let _ = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(batch));
+    let detach = |link: Link| {
+        let _turn = matches!(link, Link::Perf(_)).then(|| (DETACHING.lock(), ATTACHING.read()));
+        drop(link);
+    };
+    if !links.is_empty() {
+        // If no thread can be had, the links are dropped here.
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let _ = thread.spawn(move || links.into_iter().for_each(detach));
     }
 }
 
@@ -183,7 +191,7 @@ impl Probes {
         // The open file is the one that was parsed, whatever its path leads to by now.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let scope = UProbeScope::OneProcess(pid.try_into()?);
-        let mut links = Vec::new();
+        let (mut links, _first_in_line) = (Vec::new(), ATTACHING.write());
         // Returns come first: one without its entry is ignored, and the reverse would look nested.
         for (name, at_return) in [("on_return", true), ("on_enter", false)] {
             let (offsets, cookies): (Vec<_>, Vec<_>) = points
@@ -228,6 +236,11 @@ impl Probes {
     /// Whether the watchdog had to resume the process.
     pub fn pause_was_abandoned(&self, pid: u32) -> bool {
         self.pauses.get(&pid, 0).is_ok_and(|began| began == u64::from(abi::PAUSE_ABANDONED))
+    }
+
+    /// Whether each probe is a link of its own, and so is slow to take off.
+    pub fn attaches_singly(&self) -> bool {
+        self.multi.is_none()
     }
 
     pub fn attachment_name(&self) -> &'static str {

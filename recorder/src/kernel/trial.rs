@@ -12,7 +12,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, Read, Write};
 
 /// `__NR_uretprobe` on x86-64. The number is unused on aarch64.
 const URETPROBE_CALL: u32 = 335;
@@ -31,47 +31,64 @@ pub fn run(probes: &mut Probes) -> Result<bool> {
     let point =
         Point { offset: address - own.start + own.offset, probe: abi::PROBE_CALL, detail: 0 };
 
-    let (file, (attached, attaching)) = (File::open("/proc/self/exe")?, io::pipe()?);
+    let file = File::open("/proc/self/exe")?;
+    let mut links = Vec::new();
+    let attach = |child| probes.attach(child, &file, &[point]).map(|made| links = made);
+    let survived = survives(probed, URETPROBE_CALL, attach);
+    detach_in_background(links);
+    survived
+}
+
+/// Whether a child that may not make one system call gets through `action`, after `prepare`.
+fn survives(
+    action: extern "C" fn() -> u32,
+    forbidden_call: u32,
+    prepare: impl FnOnce(u32) -> Result<()>,
+) -> Result<bool> {
+    let (prepared, mut preparing) = io::pipe()?;
     // SAFETY: the child only makes system calls. It takes no lock and allocates nothing.
     let child = match unsafe { fork() }? {
         ForkResult::Parent { child } => child,
         ForkResult::Child => {
-            drop(attaching);
-            call_under_seccomp(attached)
+            drop(preparing);
+            call_under_seccomp(prepared, action, forbidden_call)
         }
     };
-    let links = probes.attach(child.as_raw() as u32, &file, &[point]);
-    drop(attaching);
+    let outcome = prepare(child.as_raw() as u32);
+    preparing.write_all(&[0])?;
     let survived = waitpid(child, None) == Ok(WaitStatus::Exited(child, 0));
-    detach_in_background(links?);
-    Ok(survived)
+    outcome.map(|()| survived)
 }
 
-fn call_under_seccomp(mut attached: PipeReader) -> ! {
+fn call_under_seccomp(
+    mut prepared: PipeReader,
+    action: extern "C" fn() -> u32,
+    forbidden: u32,
+) -> ! {
     extern "C" fn exit_with(status: i32) {
         // SAFETY: it may be called anywhere, even in a signal handler.
         unsafe { libc::_exit(status) }
     }
-    let _ = attached.read(&mut [0]);
+    let _ = prepared.read(&mut [0]);
     // A handler spares the machine a core dump and a line in its log.
     // SAFETY: the handler only exits.
     let _ = unsafe { signal(Signal::SIGSYS, SigHandler::Handler(exit_with)) };
     let _ = SigSet::from(Signal::SIGSYS).thread_unblock();
-    if forbid_return_probes_call().is_err() {
+    if forbid(forbidden).is_err() {
         // Without a trial nothing speaks for the kernel.
         exit_with(1);
     }
-    std::hint::black_box(probed as extern "C" fn() -> u32)();
+    std::hint::black_box(action)();
     exit_with(0);
     unreachable!()
 }
 
-fn forbid_return_probes_call() -> nix::Result<()> {
+fn forbid(call: u32) -> nix::Result<()> {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
-        step(BPF_JMP | BPF_JEQ, URETPROBE_CALL, 1),
+        step(BPF_JMP | BPF_JEQ, call, 1),
         step(BPF_RET, libc::SECCOMP_RET_TRAP, 0),
         step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
@@ -80,4 +97,19 @@ fn forbid_return_probes_call() -> nix::Result<()> {
     // SAFETY: the kernel only reads the filter, which outlives the call.
     let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) };
     nix::errno::Errno::result(result).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A patched kernel cannot be made to fail, so another call stands in for the return probe's.
+    #[test]
+    fn the_trial_fails_only_if_the_forbidden_call_is_made() {
+        extern "C" fn makes_the_call() -> u32 {
+            std::os::unix::process::parent_id()
+        }
+        let tried = |action| survives(action, libc::SYS_getppid as u32, |_| Ok(())).unwrap();
+        assert!(tried(probed) && !tried(makes_the_call));
+    }
 }

@@ -67,7 +67,9 @@ fn one_recorder_inside_another_loses_nothing() {
     signal("CONT", inner);
     outer.succeeds();
     for name in ["run.ingcap", "inner.ingcap"] {
-        assert_eq!(Capture::read(&lab.path(name)).of(Op::CuMemAlloc).len(), 4000, "{name}");
+        let capture = Capture::read(&lab.path(name));
+        let gaps = capture.gaps(Missing::Other);
+        assert_eq!(capture.of(Op::CuMemAlloc).len(), 4000, "{name}: {gaps}");
     }
 }
 
