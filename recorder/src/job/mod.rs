@@ -6,6 +6,7 @@ mod sigpipe;
 
 pub use owner::{Environment, Owner, environment};
 
+use crate::discover::procfs;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
@@ -142,8 +143,10 @@ impl Job {
 /// reached the job already, apart from the hangup that only a session's leader gets.
 pub fn forward(child: u32, received: &siginfo) {
     let number = received.ssi_signo as i32;
-    let from_process =
-        received.ssi_code <= 0 && ![child, std::process::id()].contains(&received.ssi_pid);
+    // An adopted orphan that signals its parent does not mean the job.
+    let (own, sender) = (std::process::id(), received.ssi_pid);
+    let is_own = || [child, own].contains(&sender) || procfs::parent(sender) == Some(own);
+    let from_process = received.ssi_code <= 0 && !is_own();
     let is_hangup = number == libc::SIGHUP && getsid(None) == Ok(getpid());
     if !(from_process || is_hangup) || number == libc::SIGCHLD {
         return;
@@ -199,6 +202,6 @@ pub fn ends_recording(received: &siginfo) -> bool {
 
 /// Whether the recorder was started under nohup. A blocked signal arrives even if it is ignored.
 fn ignores_hangup() -> bool {
-    let ignored = crate::discover::procfs::status_field(std::process::id(), "SigIgn");
+    let ignored = procfs::status_field(std::process::id(), "SigIgn");
     ignored.and_then(|hex| u64::from_str_radix(&hex, 16).ok()).is_some_and(|bits| bits & 1 == 1)
 }

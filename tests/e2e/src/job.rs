@@ -162,7 +162,8 @@ fn the_signals_of_schedulers_and_real_time_ones_reach_the_job_too() {
             let status = format!("/proc/{}/status", recorder.child.id());
             std::fs::read_to_string(status).unwrap().contains("ShdPnd:\t0000000000000000")
         });
-        assert_eq!((recorder.child.try_wait().unwrap(), recorder.told()), (None, json!(number)));
+        assert_eq!(recorder.child.try_wait().unwrap(), None, "it died of signal {number}");
+        assert_eq!(recorder.told(), number);
     }
     signal("40", recorder.child.id());
     assert_eq!(recorder.finish().0.signal(), Some(40));
