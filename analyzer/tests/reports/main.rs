@@ -1,6 +1,7 @@
 //! The reports, as the command line gives them for the captures in `corpus/`.
 
 mod demos;
+mod driver;
 mod real;
 mod simulate;
 

@@ -113,17 +113,6 @@ pub fn with_full_ring(lab: &Lab, case: &str) -> (Capture, u32) {
 
 #[test]
 #[ignore = "needs root and PyTorch's wheel"]
-fn a_full_ring_crowds_out_neither_an_oom_nor_its_line_nor_the_exit() {
-    let (capture, pid) = with_full_ring(&Lab::new(), "flood_then_oom");
-    let [oom] = capture.of(Op::Oom)[..] else { panic!("{:?}", capture.sizes(Op::Oom)) };
-    assert_eq!((oom.size, &capture.frames(oom)[1][2]), (30 << 30, &"flood_then_oom".into()));
-    assert_eq!(capture.of(Op::Totals).last().unwrap().address, 60 << 30);
-    assert!(capture.lost() > 0 && capture.of(Op::CudaMalloc).last().unwrap().is_refusal());
-    assert_eq!(capture.exit(pid).code, Some(1));
-}
-
-#[test]
-#[ignore = "needs root and PyTorch's wheel"]
 fn not_even_other_ooms_crowd_out_the_last() {
     let (capture, pid) = with_full_ring(&Lab::new(), "many_ooms");
     let sizes = capture.sizes(Op::Oom);

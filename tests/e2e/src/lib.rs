@@ -10,6 +10,7 @@ mod harness;
 mod job;
 mod modes;
 mod nodes;
+mod outside;
 mod pauses;
 mod preload;
 mod stacks;
