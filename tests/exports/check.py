@@ -20,7 +20,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parents[1] / "docs"
-TABLES = ("events", "allocations", "segments", "frames", "processes")
+TABLES = ("events", "allocations", "segments", "steps", "frames", "processes")
 TORCH = "2.11.0"
 
 

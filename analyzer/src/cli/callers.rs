@@ -10,6 +10,7 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ingero-analyze callers capture.ingcap
+  ingero-analyze callers capture.ingcap --by category
   ingero-analyze callers capture.ingcap --by time --top 5 --stacks")]
 pub(super) struct Args {
     /// Captures, folders of them, or PyTorch snapshots

@@ -6,7 +6,7 @@ use crate::export::{parquet, perfetto, torch};
 use crate::input::recording::Recording;
 use crate::report::Analysis;
 use crate::tables::{Data, TABLES};
-use crate::timeline::Filter;
+use crate::timeline::{Filter, History};
 use crate::units::{count, parse_duration};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
@@ -33,6 +33,9 @@ pub(super) struct Args {
     /// For torch: the process to export [default: one that ran out of memory, else the largest]
     #[arg(long)]
     pid: Option<u32>,
+    /// For torch: the process to export, by its rank
+    #[arg(long, conflicts_with = "pid")]
+    rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -51,22 +54,25 @@ pub(super) fn run(args: Args) -> Result<Status> {
     let windowed = matches!(args.to, Format::Torch | Format::Perfetto);
     ensure!(windowed || args.since.is_none(), "--since goes with --to torch or --to perfetto");
     ensure!(args.to == Format::Torch || args.pid.is_none(), "--pid goes with --to torch");
+    ensure!(args.to == Format::Torch || args.rank.is_none(), "--rank goes with --to torch");
     let recordings = open(&args.inputs)?.recordings;
     if args.to == Format::Parquet {
         return to_parquet(&recordings, &args);
     }
     let filter = Filter { since_ns: args.since, pid: args.pid, device: None };
     // Building the timelines is also what finds and reports damage.
-    let snapshot = analyse(&recordings, &filter, |analysis| {
-        (args.to == Format::Torch).then(|| to_torch(analysis)).transpose()
-    })?;
-    output::write(&args.output, &args.inputs, |out| match (snapshot, args.to) {
-        (Some(snapshot), _) => Ok(out.write_all(&snapshot)?),
-        (_, Format::Perfetto) => perfetto::write(&recordings, args.since, out),
-        _ => {
-            let mut chunks = recordings.iter().flat_map(|r| r.whole().map(|index| r.stored(index)));
-            Ok(chunks.try_for_each(|chunk| out.write_all(chunk))?)
-        }
+    analyse(&recordings, &filter, |analysis| {
+        let snapshot =
+            (args.to == Format::Torch).then(|| to_torch(analysis, args.rank)).transpose()?;
+        output::write(&args.output, &args.inputs, |out| match (snapshot, args.to) {
+            (Some(snapshot), _) => Ok(out.write_all(&snapshot)?),
+            (_, Format::Perfetto) => perfetto::write(analysis, out),
+            _ => {
+                let mut chunks =
+                    recordings.iter().flat_map(|r| r.whole().map(|index| r.stored(index)));
+                Ok(chunks.try_for_each(|chunk| out.write_all(chunk))?)
+            }
+        })
     })?;
     Ok(Status::Reported)
 }
@@ -87,21 +93,35 @@ fn to_parquet(recordings: &[Recording], args: &Args) -> Result<Status> {
     Ok(Status::Reported)
 }
 
-fn to_torch(analysis: &Analysis) -> Result<Vec<u8>> {
+fn to_torch(analysis: &Analysis, rank: Option<u32>) -> Result<Vec<u8>> {
+    let rank_of = |index: usize, history: &History| {
+        analysis.parts[index].1.processes[history.process].info.rank()
+    };
     let candidates = || {
         let all = analysis.parts.iter().map(|(_, timeline)| timeline).enumerate();
         all.flat_map(|(i, t)| t.allocators.iter().filter(|a| a.has_tensors).map(move |a| (i, a)))
+            .filter(|(i, a)| rank.is_none() || rank_of(*i, a) == rank)
     };
     let (index, main) = candidates()
         .rev()
         .max_by_key(|(_, a)| (a.fatal().is_some(), a.peak_reserved.counters.reserved))
-        .context("no tensors were recorded there, so PyTorch's viewer would show nothing")?;
+        .with_context(|| match rank {
+            Some(rank) => format!("no process of rank {rank} has tensors there"),
+            None => "no tensors were recorded there, so PyTorch's viewer would show nothing".into(),
+        })?;
     let (recording, timeline) = &analysis.parts[index];
     if candidates().any(|(i, other)| (i, other.process) != (index, main.process)) {
-        let (pid, name) = (main.pid, &recording.name);
-        warn(&format!("a snapshot holds one process. This is pid {pid} of {name}; see --pid."));
+        let (flag, number) = rank_of(index, main).map_or(("pid", main.pid), |rank| ("rank", rank));
+        let name = &recording.name;
+        warn(&format!(
+            "a snapshot holds one process. This is {flag} {number} of {name}; see --{flag}."
+        ));
     }
-    if main.fatal_or_end().counters.partial {
+    if main.driver_pool {
+        warn(
+            "the job used the cudaMallocAsync backend, so the snapshot has a trace and no segments.",
+        );
+    } else if main.fatal_or_end().counters.partial {
         warn(
             "the snapshot lacks the segments that were made before recording began, and the tensors in them.",
         );

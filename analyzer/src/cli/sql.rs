@@ -22,7 +22,7 @@ pub(super) struct Args {
     /// Captures, snapshots or folders; - reads standard input
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
-    /// One SELECT over events, allocations, segments, frames and processes
+    /// One SELECT over events, allocations, segments, steps, frames and processes
     query: String,
     /// Print an array of row objects
     #[arg(long, conflicts_with = "csv")]

@@ -1,8 +1,9 @@
 //! What the capture lacks, and how far to trust the replay.
 
 use super::Analysis;
+use crate::findings::{Culprit, Role, Share};
 use crate::input::recording::Gap;
-use crate::timeline::Timeline;
+use crate::timeline::{Ignored, Timeline};
 use crate::whatif::{self, WhatIf};
 use ingcap::Source;
 
@@ -19,6 +20,12 @@ pub(crate) enum Caveat {
     Stated(String),
     EndedBeforeWindow(usize),
     OnlyCalls,
+    SettingsIgnored(Ignored),
+    /// `by` made the last such call.
+    HostMemoryRefused {
+        times: u64,
+        by: Culprit,
+    },
     Replay(whatif::Caveat),
 }
 
@@ -85,6 +92,14 @@ pub(super) fn caveats(analysis: &Analysis, replay: Option<&WhatIf>) -> Vec<Cavea
         {
             all.push(Caveat::OnlyCalls);
         }
+        let ignored = timeline.gpu_processes().filter_map(|(_, process)| process.ignored.clone());
+        all.extend(ignored.map(Caveat::SettingsIgnored));
+        all.extend(timeline.allocators.iter().find_map(|history| {
+            let last = history.host_refusals.kept.last()?;
+            let share = Share { library: last.library, ..Share::one(last.stack, last.size) };
+            let by = Culprit::new(timeline, Role::Refused, share);
+            Some(Caveat::HostMemoryRefused { times: history.host_refusals.count, by })
+        }));
     }
     all.extend(replay.iter().flat_map(|what_if| &what_if.caveats).copied().map(Caveat::Replay));
     all

@@ -3,11 +3,12 @@
 use super::pickler::{Memo, Pickler};
 use crate::input::recording::Recording;
 use crate::state::{Fact, Follower, Seen, Until};
-use crate::timeline::{BlockView, History, Position, SegmentView, State, Timeline};
+use crate::tables::outline::{Outline, Outlines, step_name};
+use crate::timeline::{BlockView, History, Position, SegmentView, State, Tensor, Timeline};
 use anyhow::Result;
-use ingcap::{Event, Frame, Missing, Op, StackId};
+use ingcap::{Event, Flags, Frame, Missing, Op, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 /// PyTorch's viewer needs about a gigabyte for this many.
 pub(crate) const MAX_EVENTS: usize = 1_000_000;
@@ -28,9 +29,17 @@ pub(crate) fn snapshot(
     let of_process = timeline.allocators.iter().filter(|other| other.process == main.process);
     let wanted: Vec<_> = of_process.map(|allocator| (allocator, at)).collect();
     let (trace, clipped) = trace(recording, timeline, main, at)?;
+    let outlines = Outlines::read(
+        recording,
+        timeline,
+        wanted.iter().map(|(history, _)| *history).collect::<Vec<_>>(),
+    );
+    let marks: Vec<_> = outlines.iter().flat_map(marks).collect();
     let mut out = Output {
         pickler: Pickler::new(),
         timeline,
+        pid: main.pid,
+        outlines: &outlines,
         stacks: FxHashMap::default(),
         frames: FxHashMap::default(),
     };
@@ -55,8 +64,33 @@ pub(crate) fn snapshot(
         out.pickler.text("allocator_settings").begin_dict().text("PYTORCH_CUDA_ALLOC_CONF");
         out.pickler.text(last.map_or("", |(_, text)| text)).end_dict();
     }
-    out.pickler.text("external_annotations").begin_list().end_list().end_dict();
+    out.pickler.text("external_annotations").begin_list();
+    for (zero_ns, (device, name, time_ns)) in zero_ns.into_iter().cycle().zip(&marks) {
+        for (stage, time_ns) in [("START", time_ns.start), ("END", time_ns.end)] {
+            out.pickler.begin_dict().text("stage").text(stage).text("name").text(name);
+            out.integers(&[
+                ("device", (*device).into()),
+                ("time_us", zero_ns.saturating_add(time_ns) / 1000),
+            ]);
+            out.pickler.end_dict();
+        }
+    }
+    out.pickler.end_list();
+    if let Some(rank) = timeline.processes[main.process].info.rank() {
+        out.integers(&[("rank", rank.into())]);
+    }
+    out.pickler.end_dict();
     Ok(Snapshot { pickle: out.pickler.finish(), clipped })
+}
+
+/// Each step and each of its phases, with its device, name and times.
+fn marks(outline: &Outline) -> impl Iterator<Item = (u8, String, Range<u64>)> {
+    let of_step = |(index, step)| {
+        let phases = outline.phases(index).map(|(phase, time_ns)| (phase.name().into(), time_ns));
+        [(step_name(step), outline.time_ns(index))].into_iter().chain(phases)
+    };
+    let all = outline.steps.iter().enumerate().flat_map(of_step);
+    all.map(|(name, time_ns)| (outline.device, name, time_ns))
 }
 
 /// The process's last events up to `at`, in PyTorch's terms, and whether there were more.
@@ -72,51 +106,74 @@ fn trace(
         if count > MAX_EVENTS || recording.header(chunks.end - 1).last_ns < from_ns {
             break;
         }
-        let (mut part, mut asked) = (Vec::new(), FxHashSet::default());
+        let mut part = Part::default();
         let until = if span == at.span { Until::Position(at) } else { Until::EndOfSpan(span) };
         let mut follower = Follower::new(recording, span).only([main.pid]).with_both_steps();
         follower.run(recording, until, |seen| {
             if !seen.restated && seen.time_ns() >= from_ns {
-                translate(seen, &mut asked, &mut part);
-            }
-            if part.len() > 2 * MAX_EVENTS {
-                part.drain(..part.len() - MAX_EVENTS - 1);
+                part.take(seen);
             }
             ControlFlow::<()>::Continue(())
         })?;
-        count += part.len();
-        parts.push(part);
+        count += part.events.len();
+        parts.push(part.events);
     }
     let skipped = count.saturating_sub(MAX_EVENTS);
     Ok((parts.into_iter().rev().flatten().skip(skipped).collect(), skipped > 0))
 }
 
-/// PyTorch always gives both steps of a free, each with its size. `asked` has the blocks of
-/// unknown origin for which only the first was given.
-fn translate(seen: &Seen, asked: &mut FxHashSet<u64>, trace: &mut Vec<Event>) {
-    const BOTH: &[Op] = &[Op::FreeRequested, Op::FreeCompleted];
-    let event = seen.recorded();
-    let (ops, size): (&[Op], _) = match seen.fact {
-        Fact::Alloc(block) => (&[Op::Alloc], block.tensor.requested),
-        Fact::Free(block) => (BOTH, block.tensor.requested),
-        Fact::FreeDeferred(block) => (&BOTH[..1], block.tensor.requested),
-        Fact::FreeCompleted(block) => (&BOTH[1..], block.tensor.requested),
-        Fact::UnknownFree { size, completed: false } => {
-            asked.insert(event.address);
-            (&BOTH[..1], size)
+/// One span's events.
+#[derive(Default)]
+struct Part {
+    events: Vec<Event>,
+    /// The blocks of unknown origin for which only the first step of a free was given.
+    asked: FxHashSet<u64>,
+    /// The thread that is inside `empty_cache()`.
+    emptying: Option<u32>,
+}
+
+impl Part {
+    /// PyTorch always gives both steps of a free, each with its size.
+    fn take(&mut self, seen: &Seen) {
+        const BOTH: &[Op] = &[Op::FreeRequested, Op::FreeCompleted];
+        let mut event = *seen.recorded();
+        if matches!(seen.fact, Fact::Alloc(_) | Fact::SegmentObtained { .. } | Fact::Oom(_)) {
+            self.emptying = None;
+        } else if self.emptying == Some(seen.tid()) {
+            event.flags = event.flags | Flags::IN_EMPTY_CACHE;
         }
-        Fact::UnknownFree { size, .. } if asked.remove(&event.address) => (&BOTH[1..], size),
-        Fact::UnknownFree { size, .. } => (BOTH, size),
-        Fact::Oom(request) => (&[Op::Oom], request.size),
-        Fact::SegmentObtained { .. } | Fact::SegmentReleased { .. } => (&[event.op], event.size),
-        _ => return,
-    };
-    trace.extend(ops.iter().map(|&op| Event { op, size, ..*event }));
+        let (ops, size): (&[Op], _) = match seen.fact {
+            Fact::Alloc(block) => (&[Op::Alloc], block.tensor.requested),
+            Fact::Free(block) => (BOTH, block.tensor.requested),
+            Fact::FreeDeferred(block) => (&BOTH[..1], block.tensor.requested),
+            Fact::FreeCompleted(block) => (&BOTH[1..], block.tensor.requested),
+            Fact::UnknownFree { size, completed: false } => {
+                self.asked.insert(event.address);
+                (&BOTH[..1], size)
+            }
+            Fact::UnknownFree { size, .. } if self.asked.remove(&event.address) => {
+                (&BOTH[1..], size)
+            }
+            Fact::UnknownFree { size, .. } => (BOTH, size),
+            Fact::Oom(request) => (&[Op::Oom], request.size),
+            Fact::SegmentObtained { .. } | Fact::SegmentReleased { .. } => {
+                (&[event.op], event.size)
+            }
+            Fact::EmptyCache { .. } => return self.emptying = Some(seen.tid()),
+            _ => return,
+        };
+        self.events.extend(ops.iter().map(|&op| Event { op, size, ..event }));
+        if self.events.len() > 2 * MAX_EVENTS {
+            self.events.drain(..self.events.len() - MAX_EVENTS - 1);
+        }
+    }
 }
 
 struct Output<'a> {
     pickler: Pickler<'a>,
     timeline: &'a Timeline,
+    pid: u32,
+    outlines: &'a Outlines,
     stacks: FxHashMap<StackId, Memo>,
     frames: FxHashMap<Frame<'a>, Memo>,
 }
@@ -139,11 +196,11 @@ impl Output<'_> {
         self.pool("segment_pool_id", view.segment.pool);
         self.stack(view.segment.stack);
         self.pickler.text("blocks").begin_list();
-        view.blocks.iter().for_each(|block| self.block(block));
+        view.blocks.iter().for_each(|block| self.block(device, block));
         self.pickler.end_list().end_dict();
     }
 
-    fn block(&mut self, block: &BlockView) {
+    fn block(&mut self, device: u8, block: &BlockView) {
         let (state, tensor) = match block.state {
             State::Live => ("active_allocated", block.tensor),
             State::Pending => ("active_pending_free", block.tensor),
@@ -155,6 +212,9 @@ impl Output<'_> {
             ("size", block.size),
             ("requested_size", tensor.requested),
         ]);
+        if block.state != State::Free {
+            self.category(device, &tensor);
+        }
         self.stack(tensor.stack);
         self.pickler.end_dict();
     }
@@ -169,8 +229,25 @@ impl Output<'_> {
         if has_pools && event.pool != 0 {
             self.pool("pool_id", event.pool);
         }
+        if event.op == Op::Alloc {
+            let Event { size, stack, time_ns, .. } = *event;
+            self.category(event.device.unwrap_or(0), &Tensor { requested: size, stack, time_ns });
+        }
+        // PyTorch's trace does not tell `empty_cache()` from a retry. Its tools pass over this key.
+        if matches!(event.op, Op::SegmentFree | Op::SegmentUnmap)
+            && event.flags.has(Flags::IN_EMPTY_CACHE)
+        {
+            self.integers(&[("in_empty_cache", 1)]);
+        }
         self.stack(event.stack);
         self.pickler.end_dict();
+    }
+
+    /// PyTorch's viewer colours tensors by this key.
+    fn category(&mut self, device: u8, tensor: &Tensor) {
+        if let Some(outline) = self.outlines.find(self.pid, device, tensor.time_ns) {
+            self.pickler.text("category").text(outline.program.category(tensor).name());
+        }
     }
 
     fn integers(&mut self, fields: &[(&'static str, u64)]) {

@@ -3,9 +3,9 @@
 use super::document::{Document, Tone};
 use super::explain::stack;
 use super::table::Table;
-use crate::report::callers::{Caller, Callers, Order};
+use crate::report::callers::{Caller, Callers, Group, Order};
 use crate::report::processes::ProcessReport;
-use crate::units::{bytes, count, duration};
+use crate::units::{bytes, count, duration, percent};
 
 fn amount(value: u64) -> String {
     if value == 0 { "-".into() } else { bytes(value) }
@@ -70,12 +70,27 @@ pub(super) fn processes(doc: &mut Document, reports: &[ProcessReport]) {
 }
 
 pub(crate) fn callers(callers: &Callers, stacks: bool) -> Document {
+    if let Some(rows) = &callers.categories {
+        let named = rows.iter().map(|row| (row.category.name().into(), &row.group));
+        return groups("category", named.collect(), usize::MAX, stacks);
+    }
+    if let Some(rows) = &callers.layers {
+        let name =
+            |layer: Option<usize>| layer.map_or("in no layer".into(), |n| format!("layer {n}"));
+        // Layers repeat one another, so one line of each says enough.
+        return groups(
+            "layer",
+            rows.iter().map(|row| (name(row.layer), &row.group)).collect(),
+            1,
+            stacks,
+        );
+    }
     let mut doc = Document::default();
     let by = |has_time| match callers.by {
         Order::Calls => "count",
         Order::Time if has_time => "time",
         Order::Time | Order::Bytes => "bytes allocated",
-        Order::Peak => "bytes live at the peak",
+        Order::Peak | Order::Category | Order::Layer => "bytes live at the peak",
     };
     doc.heading(Tone::Plain, format!("Tensors, by {}", by(false)));
     let mut table = Table::new(&[">Count", ">Allocated", ">Live at peak", "Line"]);
@@ -108,6 +123,39 @@ pub(crate) fn callers(callers: &Callers, stacks: bool) -> Document {
         ]);
     }
     list(&mut doc, table, &callers.cuda_calls, stacks);
+    doc
+}
+
+/// A line that holds less than one part in this many of all live tensors is left to the JSON.
+const NEGLIGIBLE: u64 = 1000;
+
+fn groups(by: &str, groups: Vec<(String, &Group)>, most_lines: usize, stacks: bool) -> Document {
+    let mut doc = Document::default();
+    doc.heading(Tone::Plain, format!("Live tensors at the OOM, or else at the peak, by {by}"));
+    if groups.is_empty() {
+        doc.text("The capture holds none.");
+        return doc;
+    }
+    let total = groups.iter().map(|(_, group)| group.bytes).fold(0, u64::saturating_add);
+    let (mut table, mut shown) =
+        (Table::new(&["", ">Live", ">Share", ">Tensors", ">Of that", "Line"]), Vec::new());
+    for (name, group) in groups {
+        let mut head = [name, bytes(group.bytes), percent(group.bytes, total), count(group.count)];
+        if group.lines.is_empty() {
+            table.row(head.clone());
+        }
+        let lines = group.lines.iter().take(most_lines).enumerate();
+        for (_, line) in lines.filter(|(i, line)| *i == 0 || line.bytes >= total / NEGLIGIBLE) {
+            table.row(
+                std::mem::take(&mut head).into_iter().chain([bytes(line.bytes), line.location()]),
+            );
+            shown.push(line);
+        }
+    }
+    doc.table(table);
+    for line in shown.into_iter().filter(|line| stacks && !line.stack.is_empty()) {
+        doc.lines([format!("{}:", line.location())].into_iter().chain(stack(line)).collect());
+    }
     doc
 }
 

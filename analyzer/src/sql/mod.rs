@@ -5,7 +5,7 @@ mod tests;
 mod vtab;
 
 use crate::input::recording::Recording;
-use crate::tables::{Data, TABLES, Table, Type};
+use crate::tables::{Data, Heading, TABLES, Table, Type};
 use anyhow::{Result, anyhow};
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::limits::Limit;
@@ -70,6 +70,9 @@ pub(crate) fn query(recordings: &[Recording], sql: &str, bounds: Bounds) -> Resu
     Ok(Rows { warnings: query.warnings(), columns: query.columns, ..answer })
 }
 
+/// Each as its table and its name.
+type ColumnsRead = BTreeSet<(String, String)>;
+
 /// A statement that is known to be valid and to only read.
 pub(crate) struct Query<'a> {
     /// All different, so that they can be the keys of an object.
@@ -131,27 +134,43 @@ impl<'a> Query<'a> {
             self.columns.extend(names.find(|name| !self.columns.contains(name)));
         }
         drop(statement);
-        let was_read = |name: &&str| read.lock().is_ok_and(|read| read.contains(*name));
-        let names: Vec<_> =
-            TABLES.iter().rev().map(|table| table.name()).filter(was_read).collect();
-        for name in names {
+        let read = read.lock().map(|read| read.clone()).unwrap_or_default();
+        let was_read = |table: &&&dyn Table| read.iter().any(|(name, _)| name == table.name());
+        for table in TABLES.iter().rev().filter(was_read) {
             if !self.rescans() {
                 break;
             }
+            let (name, columns) = (table.name(), self.copied_columns(*table, &read));
             self.db.authorizer(None::<fn(AuthContext) -> Authorization>)?;
-            self.db.execute_batch(&format!("CREATE TEMP TABLE {name} AS SELECT * FROM {name}"))?;
+            self.db.execute_batch(&format!(
+                "CREATE TEMP TABLE {name} AS SELECT {columns} FROM {name}"
+            ))?;
             self.guard()?;
         }
         Ok(())
     }
 
-    /// Forbids everything but reading, and notes which tables are read.
-    fn guard(&mut self) -> rusqlite::Result<Arc<Mutex<BTreeSet<String>>>> {
+    /// A costly column is left empty unless the query may need it. SQLite does not tell of those
+    /// that `USING` or `NATURAL` compare, so the query's text is searched too.
+    fn copied_columns(&self, table: &dyn Table, read: &ColumnsRead) -> String {
+        let text = self.sql.to_lowercase();
+        let column = |Heading { name, costly, .. }| {
+            let needed = read.contains(&(table.name().into(), name.into()))
+                || [name, "natural"].iter().any(|word| text.contains(word));
+            if costly && !needed { format!("NULL AS {name}") } else { name.into() }
+        };
+        table.headings().into_iter().map(column).collect::<Vec<String>>().join(", ")
+    }
+
+    /// Forbids everything but reading, and notes which columns are read.
+    fn guard(&mut self) -> rusqlite::Result<Arc<Mutex<ColumnsRead>>> {
         let read = Arc::new(Mutex::new(BTreeSet::new()));
         let noted = read.clone();
         self.db.authorizer(Some(move |context: AuthContext| match context.action {
-            AuthAction::Read { table_name, .. } => {
-                let _ = noted.lock().map(|mut read| read.insert(table_name.to_lowercase()));
+            AuthAction::Read { table_name, column_name } => {
+                let _ = noted.lock().map(|mut read| {
+                    read.insert((table_name.to_lowercase(), column_name.to_lowercase()))
+                });
                 Authorization::Allow
             }
             AuthAction::Function { function_name: "load_extension" | "fts3_tokenizer" } => {

@@ -1,6 +1,7 @@
 //! What an observer is told.
 
 use super::{Counters, DeviceState, LiveState, Segment, Tensor};
+use crate::allocator::settings::Settings;
 use crate::input::facts::{MemoryInfo, Request, Totals};
 use crate::input::recording::Gap;
 use ingcap::{Event, Flags, Note, Op, StackId, StringId};
@@ -51,6 +52,8 @@ pub(crate) enum Fact<'a> {
     SegmentReleased {
         address: u64,
         size: u64,
+        stream: u64,
+        pool: u64,
     },
     /// PyTorch's allocator could not serve a request.
     Oom(Request),
@@ -128,6 +131,11 @@ impl<'a> Seen<'a> {
     #[inline]
     pub fn counters(&self) -> Counters {
         self.device().map(DeviceState::counters).unwrap_or_default()
+    }
+
+    /// The allocator's settings as they are now.
+    pub fn settings(&self) -> Option<&'a Settings> {
+        Some(&self.state.processes[self.device()?.process].settings)
     }
 
     /// When it happened. For a restated fact, that is before `at`.

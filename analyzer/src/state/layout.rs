@@ -107,7 +107,7 @@ impl Layout {
                 let seen = self.release(address..address + size);
                 self.unseen_reserved =
                     self.unseen_reserved.saturating_sub(size.saturating_sub(seen));
-                Fact::SegmentReleased { address, size }
+                Fact::SegmentReleased { address, size, stream: event.stream, pool }
             }
             Op::PoolRelease => {
                 self.release_pool(pool);

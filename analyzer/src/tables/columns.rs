@@ -3,14 +3,17 @@
 use super::context::Context;
 use super::cursor::{Column, Definition};
 use super::lives::{Allocations, End, Life, Segments};
-use super::sources::{Events, FrameRow, Frames, ProcessRow, Processes};
+use super::outline::kind_name;
+use super::sources::{Events, FrameRow, Frames, ProcessRow, Processes, StepRow, Steps};
 use super::{Cell, Heading, Table, Type};
 use crate::input::facts::{address_of, second_figure};
+use crate::program::Program;
+use crate::state::{Tensor, is_allocator};
 use crate::timeline::sites::is_library;
 use ingcap::{Effect, Event, Flags, Op};
 
 /// Those that are usually small come last.
-pub(crate) static TABLES: [&dyn Table; 5] = [
+pub(crate) static TABLES: [&dyn Table; 6] = [
     &Definition::<Events> {
         name: "events",
         about: "One row for each event of PyTorch's allocator and each CUDA call.",
@@ -25,6 +28,11 @@ pub(crate) static TABLES: [&dyn Table; 5] = [
         name: "segments",
         about: "One row for each segment of PyTorch's cache, or mapped range of an expandable one.",
         columns: segments,
+    },
+    &Definition::<Steps> {
+        name: "steps",
+        about: "One row for each turn of the job's loop, in each process and on each device.",
+        columns: steps,
     },
     &Definition::<Frames> {
         name: "frames",
@@ -41,7 +49,7 @@ pub(crate) static TABLES: [&dyn Table; 5] = [
 macro_rules! columns {
     (|$row:pat_param, $context:pat_param| $($name:literal $kind:ident $about:literal => $value:expr;)*) => {
         vec![$(Column {
-            heading: Heading { name: $name, kind: Type::$kind, about: $about },
+            heading: Heading { name: $name, kind: Type::$kind, about: $about, costly: false },
             #[allow(unused_variables)]
             get: |$row, $context| Cell::from($value),
         }),*]
@@ -102,7 +110,7 @@ fn events() -> Vec<Column<Event>> {
         "library" Text "The native library that made a call" => context.symbols.string(event.library);
         "unix_ns" Integer "timestamp by the node's wall clock" => wall_clock(event.time_ns, context);
     };
-    with_origin(own)
+    with_place(with_origin(own))
 }
 
 fn wall_clock(time_ns: u64, context: &Context) -> Option<u64> {
@@ -119,7 +127,18 @@ fn allocations() -> Vec<Column<Life>> {
         };
         "library" Text "The native library that made a call" => context.symbols.string(life.event.library);
     };
-    with_lifetime(own)
+    let purpose: Vec<Column<Life>> = columns! { |life, context|
+        "category" Text "What a tensor is for: parameters, gradients, optimizer, activations, temporaries, kv_cache, communication, workspace, retained or other" => tensor(life, context).map(|(program, tensor)| program.category(&tensor).name());
+        "layer" Integer "The layer whose forward pass made it, from 1; in a long run, known only around the OOM or the peak" => tensor(life, context).and_then(|(program, tensor)| Some(program.layer(&tensor)? as u64));
+    };
+    with_costly(with_lifetime(own), purpose)
+}
+
+fn tensor<'a>(life: &Life, context: &'a Context) -> Option<(&'a Program, Tensor)> {
+    let Event { op, size, stack, time_ns, library, .. } = life.event;
+    let pooled = op == Op::CudaMallocAsync && is_allocator(&context.symbols, library);
+    let outline = (op == Op::Alloc || pooled).then(|| context.outline(&life.event))??;
+    Some((&outline.program, Tensor { requested: size, stack, time_ns }))
 }
 
 fn segments() -> Vec<Column<Life>> {
@@ -138,7 +157,25 @@ fn with_lifetime(own: Vec<Column<Life>>) -> Vec<Column<Life>> {
         "address" Integer "Device address, or the handle for cuMemCreate" => life.event.address;
     };
     all.extend(own);
-    with_origin(all)
+    with_place(with_origin(all))
+}
+
+fn with_place<R: HasEvent>(own: Vec<Column<R>>) -> Vec<Column<R>> {
+    fn step<'a>(event: &Event, context: &'a Context) -> Option<&'a crate::program::Step> {
+        context.outline(event)?.step_at(event.time_ns)
+    }
+    let place: Vec<Column<R>> = columns! { |row, context|
+        "step" Integer "The step at timestamp, counted from 1 among those of its kind" => step(row.event(), context).and_then(|step| step.number);
+        "step_kind" Text "That step's kind, as in steps" => step(row.event(), context).map(|step| kind_name(step.kind));
+        "phase" Text "setup, forward, backward, optimizer or inference" => context.outline(row.event()).and_then(|outline| Some(outline.phase_at(row.event().time_ns)?.name()));
+    };
+    with_costly(own, place)
+}
+
+fn with_costly<R>(mut own: Vec<Column<R>>, mut more: Vec<Column<R>>) -> Vec<Column<R>> {
+    more.iter_mut().for_each(|column| column.heading.costly = true);
+    own.extend(more);
+    own
 }
 
 fn with_origin<R: HasEvent>(mut own: Vec<Column<R>>) -> Vec<Column<R>> {
@@ -166,6 +203,21 @@ fn with_capture<R>(mut own: Vec<Column<R>>) -> Vec<Column<R>> {
     };
     own.extend(capture);
     own
+}
+
+fn steps() -> Vec<Column<StepRow>> {
+    with_capture(columns! { |row, _|
+        "step" Integer "Counted from 1 among the recorded steps of its kind" => row.number;
+        "step_kind" Text "training, inference, decoding (one token), loop (it calls no model) or undecided (a first forward pass, cut short)" => kind_name(row.kind);
+        "timestamp" Integer "When its first tensor was allocated" => row.time_ns.start;
+        "duration_ns" Integer "Until the next step, or for the last one until its last tensor" => row.time_ns.end.saturating_sub(row.time_ns.start);
+        "peak_bytes" Integer "The most that was allocated during it" => row.peak;
+        "floor_bytes" Integer "The least; a leak makes it rise from step to step" => row.floor;
+        "forward_passes" Integer "More than 1 with gradient accumulation or generation" => row.forward_passes;
+        "pid" Integer "Process id; 0 for a snapshot" => row.pid;
+        "device" Integer "The process's own device number" => row.device;
+        "rank" Integer "The rank that a launcher gave the process" => row.rank;
+    })
 }
 
 fn frames() -> Vec<Column<FrameRow>> {

@@ -1,8 +1,15 @@
-//! What a row needs besides its own fields: names, stacks and ranks.
+//! What a row needs besides its own fields: names, stacks, ranks and steps.
 
+use super::TimedOut;
+use super::outline::{Outline, Outlines};
+use crate::input::recording::Recording;
 use crate::timeline::sites::blamed;
-use ingcap::{Chunk, Note, StackId, Symbols};
+use crate::timeline::{Filter, Timeline};
+use anyhow::Result;
+use ingcap::{Chunk, Event, Note, StackId, Symbols};
 use rustc_hash::FxHashMap;
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Instant;
 
 /// The frame that reports blame for a stack.
 pub(super) struct Site {
@@ -13,22 +20,34 @@ pub(super) struct Site {
     pub text: String,
 }
 
-#[derive(Default)]
 pub(super) struct Context {
     pub capture: String,
     pub node: String,
     pub started_unix_ns: u64,
     pub symbols: Symbols,
     pub ranks: FxHashMap<u32, u32>,
+    pub outlines: Arc<LazyOutlines>,
     /// Keeps the stack ids of several recordings apart.
     stack_base: u64,
     sites: FxHashMap<StackId, Option<Site>>,
 }
 
 impl Context {
-    pub fn new(recording_index: usize, capture_id: u64) -> Self {
-        let stack_base = (recording_index as u64) << 32;
-        Self { capture: format!("{capture_id:016x}"), stack_base, ..Self::default() }
+    pub fn new(recording_index: usize, outlines: Arc<LazyOutlines>) -> Self {
+        Self {
+            capture: format!("{:016x}", outlines.recording.header(0).capture_id),
+            node: String::new(),
+            started_unix_ns: 0,
+            symbols: Symbols::default(),
+            ranks: FxHashMap::default(),
+            outlines,
+            stack_base: (recording_index as u64) << 32,
+            sites: FxHashMap::default(),
+        }
+    }
+
+    pub fn outline(&self, event: &Event) -> Option<&Outline> {
+        self.outlines.get()?.find(event.pid, event.device.unwrap_or(0), event.time_ns)
     }
 
     pub fn absorb(&mut self, chunk: &Chunk) {
@@ -66,5 +85,41 @@ impl Context {
 
     pub fn stack_id(&self, stack: StackId) -> Option<u64> {
         (stack != StackId::NONE).then_some(self.stack_base | u64::from(stack.0))
+    }
+}
+
+/// A recording's outlines, which are read only if a query asks for something in them.
+pub(super) struct LazyOutlines {
+    recording: Arc<Recording>,
+    deadline: Option<Instant>,
+    read: OnceLock<Result<Outlines>>,
+}
+
+impl LazyOutlines {
+    pub fn new(recording: Arc<Recording>, deadline: Option<Instant>) -> Self {
+        Self { recording, deadline, read: OnceLock::new() }
+    }
+
+    pub fn get(&self) -> Option<&Outlines> {
+        self.read.get_or_init(|| self.read_in_time()).as_ref().ok()
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        let error = self.read.get()?.as_ref().err()?;
+        Some(format!("{}: steps and categories are NULL, since {error}.", self.recording.name))
+    }
+
+    /// The reading cannot be interrupted, so under a deadline it has a thread of its own.
+    fn read_in_time(&self) -> Result<Outlines> {
+        let recording = self.recording.clone();
+        let read = move || {
+            let timeline = Timeline::build(&recording, &Filter::default(), &|_| {})?;
+            Ok(Outlines::read(&recording, &timeline, &timeline.allocators))
+        };
+        let Some(deadline) = self.deadline else { return read() };
+        let left = deadline.checked_duration_since(Instant::now()).ok_or(TimedOut)?;
+        let (done, outcome) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || done.send(read()).is_ok())?;
+        outcome.recv_timeout(left).map_err(|_| TimedOut)?
     }
 }

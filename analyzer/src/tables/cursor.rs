@@ -39,7 +39,7 @@ pub(super) struct Reading<'a> {
     next_chunk: usize,
     data: &'a Data,
     decoder: Decoder,
-    context: Context,
+    pub context: Context,
 }
 
 impl Reading<'_> {
@@ -164,7 +164,10 @@ impl<S: Source> Scan<'_, S> {
             next_chunk: recording.span_start(first_span),
             data: self.data,
             decoder: Decoder::default(),
-            context: Context::new(self.recordings_begun, recording.header(0).capture_id),
+            context: Context::new(
+                self.recordings_begun,
+                self.data.outlines[self.recordings_begun].clone(),
+            ),
         });
         self.source = Some(S::default());
         self.recordings_begun += 1;

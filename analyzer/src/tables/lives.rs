@@ -231,7 +231,7 @@ impl<const SEGMENTS: bool> Open<SEGMENTS> {
                 );
                 segments.insert(Life::new(seen.recorded(), seen.restated));
             }
-            Fact::SegmentReleased { address, size } => {
+            Fact::SegmentReleased { address, size, .. } => {
                 let freed = End::Freed(seen.time_ns());
                 segments.subtract(
                     address..address + size,

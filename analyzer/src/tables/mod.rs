@@ -4,17 +4,20 @@ mod columns;
 mod context;
 mod cursor;
 mod lives;
+pub(crate) mod outline;
 mod sources;
 
 pub(crate) use columns::TABLES;
 pub(crate) use cursor::Cursor;
 
 use crate::input::recording::Recording;
+use context::LazyOutlines;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+/// A badly damaged file would bury the answer under its warnings.
 const MAX_WARNINGS: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,6 +38,8 @@ pub(crate) struct Heading {
     pub name: &'static str,
     pub kind: Type,
     pub about: &'static str,
+    /// Its first value costs passes over the whole recording.
+    pub costly: bool,
 }
 
 pub(crate) trait Table: Sync {
@@ -47,7 +52,9 @@ pub(crate) trait Table: Sync {
 
 /// What the tables are read from.
 pub(crate) struct Data {
-    recordings: Vec<Recording>,
+    recordings: Vec<Arc<Recording>>,
+    /// One for each recording.
+    outlines: Vec<Arc<LazyOutlines>>,
     deadline: Option<Instant>,
     warnings: Mutex<BTreeSet<String>>,
 }
@@ -58,7 +65,15 @@ pub(crate) struct TimedOut;
 
 impl Data {
     pub fn new(recordings: &[Recording], deadline: Option<Instant>) -> Self {
-        Self { recordings: recordings.to_vec(), deadline, warnings: Mutex::default() }
+        let recordings: Vec<_> = recordings.iter().cloned().map(Arc::new).collect();
+        let lazy =
+            |recording: &Arc<Recording>| Arc::new(LazyOutlines::new(recording.clone(), deadline));
+        Self {
+            outlines: recordings.iter().map(lazy).collect(),
+            recordings,
+            deadline,
+            warnings: Mutex::default(),
+        }
     }
 
     pub fn check_time(&self) -> Result<(), TimedOut> {
@@ -67,7 +82,9 @@ impl Data {
 
     /// The losses that scans have met, as whole sentences.
     pub fn warnings(&self) -> Vec<String> {
-        self.warnings.lock().map(|all| all.iter().cloned().collect()).unwrap_or_default()
+        let met = self.warnings.lock().map(|all| all.clone()).unwrap_or_default();
+        let unread = self.outlines.iter().filter_map(|outlines| outlines.failure());
+        met.into_iter().chain(unread.take(MAX_WARNINGS)).collect()
     }
 
     fn warn(&self, warning: String) {

@@ -1,7 +1,8 @@
-//! The rows of `events`, `frames` and `processes`.
+//! The rows of `events`, `steps`, `frames` and `processes`.
 
 use super::context::Context;
 use super::cursor::{Reading, Source};
+use crate::program::{Phase, StepKind};
 use crate::state::applied_at_start;
 use anyhow::Result;
 use ingcap::{Event, Exit, Note, Process, StackId};
@@ -20,6 +21,52 @@ impl Source for Events {
                 rows.extend(&chunk.events);
             }
         })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Steps {
+    given: bool,
+}
+
+pub(super) struct StepRow {
+    pub pid: u32,
+    pub device: u8,
+    pub rank: Option<u32>,
+    pub kind: StepKind,
+    pub number: Option<u64>,
+    pub time_ns: std::ops::Range<u64>,
+    pub peak: u64,
+    pub floor: u64,
+    pub forward_passes: u64,
+}
+
+impl Source for Steps {
+    type Row = StepRow;
+    const TIMED: bool = false;
+
+    fn read(&mut self, reading: &mut Reading, rows: &mut Vec<StepRow>) -> Result<()> {
+        if std::mem::replace(&mut self.given, true) {
+            return Ok(());
+        }
+        // The first chunk names the node.
+        reading.decode(|_, _, _| {})?;
+        for outline in reading.context.outlines.get().into_iter().flat_map(|all| all.iter()) {
+            let forward =
+                |(phase, _): &(Phase, _)| matches!(phase, Phase::Forward | Phase::Inference);
+            rows.extend(outline.steps.iter().enumerate().map(|(index, step)| StepRow {
+                pid: outline.pid,
+                device: outline.device,
+                rank: outline.rank,
+                kind: step.kind,
+                number: step.number,
+                time_ns: outline.time_ns(index),
+                peak: step.peak,
+                floor: step.floor,
+                forward_passes: outline.phases(index).filter(forward).count() as u64,
+            }));
+        }
+        Ok(())
     }
 }
 

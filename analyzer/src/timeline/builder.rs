@@ -4,6 +4,7 @@ use super::frees::Frees;
 use super::history::{Failure, History, Mark, Releases};
 use super::ledger::others;
 use super::series::Sample;
+use crate::allocator::rules::SMALL_SEGMENT;
 use crate::input::facts::MAX_SIZE;
 use crate::state::{Call, DeviceState, Fact, Position, Seen};
 use ingcap::{Effect, Event, GpuSample, StackId};
@@ -32,6 +33,24 @@ struct Release {
     by_empty_cache: bool,
     /// One of the allocator's own calls was refused first.
     forced: bool,
+    /// The size, stream and pool of the largest segment among them.
+    largest: (u64, u64, u64),
+}
+
+impl Release {
+    /// Whether the allocator may have made it to serve a request, which then needed new memory.
+    /// A snapshot does not record `empty_cache()`, which cuDNN's search calls from the same line.
+    fn could_serve(&self, request: &Seen) -> bool {
+        let Fact::SegmentObtained { segment, expandable } = request.fact else {
+            return !matches!(request.fact, Fact::Alloc(_));
+        };
+        let (size, stream, pool) = self.largest;
+        let splits_any =
+            request.settings().is_some_and(|settings| settings.max_split_size == u64::MAX);
+        let had_one = (stream, pool) == (segment.stream, segment.pool)
+            && (SMALL_SEGMENT + 1..=size).contains(&segment.size);
+        expandable || !(had_one && splits_any)
+    }
 }
 
 impl HistoryBuilder {
@@ -136,11 +155,12 @@ impl HistoryBuilder {
                 self.history.obtained_bytes =
                     self.history.obtained_bytes.saturating_add(segment.size);
             }
-            Fact::SegmentReleased { size, .. } => {
+            Fact::SegmentReleased { size, stream, pool, .. } => {
                 self.moved(seen, 0);
                 let emptying = self.emptying.filter(|(tid, _)| *tid == seen.tid());
                 let release = self.begin_release(emptying.map_or(seen.stack(), |(_, stack)| stack));
                 release.bytes = release.bytes.saturating_add(*size);
+                release.largest = release.largest.max((*size, *stream, *pool));
                 release.by_empty_cache |= emptying.is_some() || seen.in_empty_cache();
             }
             Fact::EmptyCache { .. } => self.empty_cache(seen),
@@ -302,6 +322,7 @@ impl HistoryBuilder {
             bytes: 0,
             by_empty_cache: false,
             forced: false,
+            largest: Default::default(),
         })
     }
 
@@ -314,7 +335,8 @@ impl HistoryBuilder {
         // The allocator releases from inside the request, so both have the same stack. That says
         // nothing in a capture without stacks.
         let has_stacks = release.stack != StackId::NONE || self.history.sites.len() > 1;
-        let for_request = request.is_some_and(|r| r.stack() == release.stack && has_stacks);
+        let for_request = request
+            .is_some_and(|r| r.stack() == release.stack && has_stacks && release.could_serve(r));
         if release.forced || (for_request && !release.by_empty_cache) {
             let retry = self.failure(
                 &request.map(|seen| *seen.recorded()).unwrap_or_default(),

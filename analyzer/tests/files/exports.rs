@@ -75,3 +75,96 @@ fn hostile_names_stay_text() {
         );
     }
 }
+
+fn real(name: &str) -> String {
+    format!("{}/../corpus/h100/{name}.ingcap", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// `healthy` is twelve AdamW steps of a GPT-2 with six layers.
+#[test]
+fn steps_and_categories_reach_sql() {
+    let ask = |query: &str| Desk::new().run(&["sql", &real("healthy"), query, "--json"]).json();
+    assert_eq!(
+        ask("SELECT step_kind, max(step) AS last, count(*) AS rows FROM steps GROUP BY 1"),
+        json!([{"step_kind": "training", "last": 12, "rows": 12}])
+    );
+    let phases = ask("SELECT DISTINCT phase FROM events WHERE step = 2 AND op = 'alloc'");
+    assert_eq!(
+        phases,
+        json!([{"phase": "forward"}, {"phase": "backward"}, {"phase": "optimizer"}])
+    );
+    assert_eq!(ask("SELECT max(layer) AS n FROM allocations"), json!([{"n": 6}]));
+    // A join copies its inner table, and must not leave these columns empty.
+    let joined = ask("SELECT count(*) AS n FROM steps JOIN allocations USING (step, timestamp)");
+    assert_eq!(joined, json!([{"n": 12}]));
+}
+
+#[test]
+fn callers_groups_live_tensors_by_category_and_by_layer() {
+    let (desk, job) = (Desk::new(), real("healthy"));
+    let rows = |by, list: &str| {
+        desk.run(&["callers", &job, "--by", by, "--json"]).json()[list].as_array().unwrap().clone()
+    };
+    let bytes = |row: &Value| row["bytes"].as_u64().unwrap();
+    let (categories, layers) = (rows("category", "categories"), rows("layer", "layers"));
+    let of = |name| bytes(categories.iter().find(|row| row["category"] == name).unwrap());
+    // AdamW keeps two numbers for each parameter. The model's buffers have none.
+    assert!((1.9..=2.0).contains(&(of("optimizer") as f64 / of("parameters") as f64)));
+    let numbers: Vec<_> = layers.iter().map(|row| row["layer"].as_u64()).collect();
+    assert_eq!(numbers, (1..=6).map(Some).chain([None]).collect::<Vec<_>>());
+
+    let report = desk.run(&["explain", &job, "--json"]).json();
+    let live = bytes(&report["allocators"][0]["ledger"]["rows"][0]);
+    assert_eq!([categories, layers].map(|rows| rows.iter().map(bytes).sum::<u64>()), [live; 2]);
+}
+
+#[test]
+fn steps_and_categories_reach_perfetto_and_pytorchs_viewer() {
+    let (desk, job) = (Desk::new(), real("healthy"));
+    let trace = desk.run(&["export", &job, "--to", "perfetto", "-o", "-"]).json();
+    let events = trace["traceEvents"].as_array().unwrap();
+    let count = |name: &str| events.iter().filter(|event| event["name"] == name).count();
+    assert_eq!(["training step 12", "training step 13", "backward"].map(count), [1, 0, 12]);
+    assert!(count("cuda:0 tensors: activations") > 12);
+
+    desk.run(&["export", &job, "--to", "torch", "-o", "job.pickle"]);
+    let pickle = String::from_utf8_lossy(&desk.get("job.pickle")).into_owned();
+    assert!(
+        ["category", "activations", "training step 12"].iter().all(|text| pickle.contains(text))
+    );
+}
+
+/// cuDNN's search calls `empty_cache()` from the line that then allocates, just as a retry looks.
+#[test]
+fn a_torch_export_of_a_cudnn_search_has_the_same_counts() {
+    let desk = Desk::new();
+    for name in ["vision", "pinned_segments"] {
+        desk.run(&["export", &real(name), "--to", "torch", "-o", "job.pickle"]);
+        let [recorded, exported] = [&real(name), "job.pickle"].map(|input| {
+            let report = desk.run(&["explain", input, "--json"]).json();
+            ["allocations", "ooms", "retries"].map(|field| report["allocators"][0][field].clone())
+        });
+        assert_eq!(recorded, exported, "{name}");
+    }
+}
+
+#[test]
+fn ranks_keep_their_identity_through_the_exports_and_sql() {
+    let desk = Desk::new();
+    desk.put("job", &job(2, "step").concat());
+    desk.run(&["export", "job", "--to", "torch", "-o", "plain.pickle"]);
+    for rank in [3, 5] {
+        desk.put(&format!("dumps/rank{rank}.pickle"), &desk.get("plain.pickle"));
+    }
+    let ranks = |input| {
+        let query = "SELECT DISTINCT rank FROM allocations ORDER BY 1";
+        desk.run(&["sql", input, query, "--csv"]).out
+    };
+    desk.run(&["export", "dumps", "--to", "ingcap", "-o", "both"]);
+    assert_eq!([ranks("dumps"), ranks("both")], ["rank\n3\n5\n"; 2]);
+    desk.run(&["export", "both", "--to", "torch", "--rank", "5", "-o", "one.pickle"]);
+    assert_eq!(ranks("one.pickle"), "rank\n5\n");
+    desk.run(&["export", "both", "--to", "torch", "--rank", "4", "-o", "x"]).refused("rank 4");
+    let trace = desk.run(&["export", "both", "--to", "perfetto", "-o", "-"]).out;
+    assert!(trace.contains("rank 3") && trace.contains("rank 5"));
+}

@@ -155,8 +155,12 @@ impl<'a> Reader<'a, '_> {
             traced_pools |= pool.is_some();
             let time = pickle.integer(record.get(time_us)).filter(|&time| time as i64 > 0);
             now_us = time.unwrap_or(now_us);
+            // Only our own exports say this.
+            let emptying = matches!(op, Op::SegmentFree | Op::SegmentUnmap)
+                && pickle.integer(record.get(pickle.key("in_empty_cache"))).is_some();
             trace.push(Entry {
                 op,
+                flags: if emptying { Flags::IN_EMPTY_CACHE } else { Flags::NONE },
                 address: address.ok_or_else(|| bad("has no usable `addr`"))?,
                 size: size.ok_or_else(|| bad("has no usable `size`"))?,
                 stream: pickle.integer(record.get(stream)).unwrap_or(0),

@@ -23,7 +23,10 @@ pub(super) fn members(pickle: &Pickle) -> Vec<Member> {
 
 fn search(pickle: &Pickle, at: Member, depth: usize, visits: &mut usize, found: &mut Vec<Member>) {
     if parts(pickle, at.value).is_some() {
-        return found.push(at);
+        let stated =
+            pickle.record(at.value).and_then(|all| pickle.integer(all.get(pickle.key("rank"))));
+        let rank = stated.and_then(|rank| rank.try_into().ok()).or(at.rank);
+        return found.push(Member { rank, ..at });
     }
     if depth == MAX_DEPTH {
         return;

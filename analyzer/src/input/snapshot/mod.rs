@@ -64,12 +64,13 @@ struct Entry {
     time_us: u64,
     stack: StackId,
     op: Op,
+    flags: ingcap::Flags,
 }
 
 impl Entry {
     fn event(&self) -> Event {
-        let Self { address, size, stream, pool, stack, op, .. } = *self;
-        Event { address, size, stream, pool, stack, op, pid: PID, ..Event::default() }
+        let Self { address, size, stream, pool, stack, op, flags, .. } = *self;
+        Event { address, size, stream, pool, stack, op, flags, pid: PID, ..Event::default() }
     }
 }
 

@@ -71,7 +71,7 @@ pub(super) fn to_start(device: &mut Device) -> Start {
 
 /// What `entry` releases. Its stack is that of the release, so the owner stays unknown.
 fn before(entry: &Entry, op: Op) -> Event {
-    Event { op, stack: StackId::NONE, ..entry.event() }
+    Event { op, stack: StackId::NONE, flags: Flags::NONE, ..entry.event() }
 }
 
 /// A block known only from its free has no true size. The room up to its neighbour tells the

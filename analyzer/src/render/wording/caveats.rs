@@ -1,7 +1,8 @@
 //! What a capture lacks.
 
 use crate::diagnosis::{Analysis, Caveat, Loss};
-use crate::units::{counted, duration};
+use crate::timeline::Ignored;
+use crate::units::{bytes, counted, duration};
 use std::fmt::{Display, Formatter, Result};
 
 impl Display for Loss {
@@ -46,6 +47,24 @@ impl Display for Caveat {
                 out,
                 "{} ended before the window that --since chose, and went unexamined.",
                 counted(*recordings as u64, "recording")
+            ),
+            Self::SettingsIgnored(Ignored::UnreadVariable { text, torch }) => write!(
+                out,
+                "PYTORCH_ALLOC_CONF={text} had no effect: PyTorch {torch} does not read that \
+                 variable for CUDA. Set PYTORCH_CUDA_ALLOC_CONF instead."
+            ),
+            Self::SettingsIgnored(Ignored::Contradicted { text }) => write!(
+                out,
+                "The job was started with {text}, but its allocator used no expandable segments. \
+                 Its code may have turned them off, or this platform may lack them."
+            ),
+            Self::HostMemoryRefused { times, by } => write!(
+                out,
+                "CUDA answered \"out of memory\" to {} for pinned memory, the last for {} at {}. \
+                 That is the host's RAM and not the GPU's, so no figure here includes it.",
+                counted(*times, "request"),
+                bytes(by.bytes),
+                by.location()
             ),
             Self::OnlyCalls => {
                 out.write_str("Where no tensor events were recorded, only CUDA calls are shown.")

@@ -192,3 +192,21 @@ fn after_a_late_attachment_totals_are_right_and_the_layout_is_unknown() {
         (45 * MIB, 80 * MIB, true)
     );
 }
+
+#[test]
+fn a_release_is_a_retry_only_if_new_memory_was_needed_after_it() {
+    let retries = |next: &[Event]| {
+        let mut writer = Writer::new(Vec::new(), 1, Capture::default()).unwrap();
+        let stack = writer.stack(&[Frame { file: "train.py", line: 1, function: "step" }]);
+        let before = [
+            event(Op::SegmentAlloc, GIB, 40 * MIB),
+            event(Op::SegmentAlloc, 2 * GIB, 20 * MIB),
+            event(Op::SegmentFree, GIB, 40 * MIB),
+        ];
+        before.iter().chain(next).for_each(|e| writer.event(&Event { stack, ..*e }).unwrap());
+        build(writer.finish().unwrap(), Filter::default()).1.allocators[0].retries.count
+    };
+    assert_eq!(retries(&[event(Op::SegmentAlloc, 3 * GIB, 42 * MIB)]), 1);
+    assert_eq!(retries(&[event(Op::SegmentAlloc, 3 * GIB, 40 * MIB)]), 0);
+    assert_eq!(retries(&[event(Op::Alloc, 2 * GIB, 2 * MIB)]), 0);
+}

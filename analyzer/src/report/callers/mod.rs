@@ -1,8 +1,12 @@
 //! The call sites that allocate most.
 
+mod groups;
+
+pub(crate) use groups::{CategoryGroup, Group, LayerGroup};
+
 use super::{Analysis, SCHEMA_VERSION};
 use crate::findings::{Culprit, Role, Share};
-use crate::timeline::{Timeline, is_allocator, sites};
+use crate::timeline::{CallSite, Timeline, is_allocator, sites};
 use ingcap::{Effect, Frame, Op, StackId, StringId};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -22,6 +26,10 @@ pub(crate) enum Order {
     #[default]
     #[value(alias = "live")]
     Peak,
+    /// What the live tensors are for, at the OOM or else the peak
+    Category,
+    /// The layer that made them
+    Layer,
 }
 
 #[derive(Debug, Serialize)]
@@ -30,6 +38,10 @@ pub(crate) struct Callers {
     pub by: Order,
     pub tensors: Vec<Caller>,
     pub cuda_calls: Vec<Caller>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub categories: Option<Vec<CategoryGroup>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layers: Option<Vec<LayerGroup>>,
 }
 
 /// One line of the user's code, added up over all processes and devices.
@@ -51,39 +63,50 @@ pub(crate) struct Caller {
 /// The call, the user's lines, the library, and whether `empty_cache()` caused it.
 type Key<'a> = (Op, Vec<Frame<'a>>, &'a str, bool);
 
-struct Table<'a>(BTreeMap<Key<'a>, Caller>);
+/// Each row with the weight of the stack that it shows.
+struct Table<'a>(BTreeMap<Key<'a>, (Caller, Weight)>);
+
+/// The bytes that one stack held at the peak, and then those that it allocated.
+type Weight = (u64, u64);
 
 impl<'a> Table<'a> {
+    /// A row shows the heaviest of its stacks.
     fn row(
         &mut self,
         timeline: &'a Timeline,
         op: Op,
-        stack: StackId,
-        library: StringId,
-        emptying: bool,
+        site: CallSite,
+        weight: Weight,
     ) -> &mut Caller {
-        let key = (
-            op,
-            sites::own_lines(timeline.frames(stack)),
-            timeline.symbols.string(library),
-            emptying,
-        );
-        self.0.entry(key).or_insert_with(|| Caller {
-            op: op.name(),
-            calls: 0,
-            time_ns: op.is_call().then_some(0),
-            live_at_peak_bytes: 0,
-            bypasses_runtime: op.is_driver_call()
-                && op.effect() == Effect::Allocates
-                && op != Op::CuMemCreate,
-            caused_by_empty_cache: emptying,
-            site: Culprit::new(
-                timeline,
-                Role::Allocated,
-                Share { stack, library, bytes: 0, count: 0 },
-            ),
-        })
+        let CallSite { stack, library, in_empty_cache, .. } = site;
+        let lines = sites::own_lines(timeline.frames(stack));
+        let key = (op, lines, timeline.symbols.string(library), in_empty_cache);
+        let culprit = |bytes, count| {
+            Culprit::new(timeline, Role::Allocated, Share { stack, library, bytes, count })
+        };
+        let (row, heaviest) = self.0.entry(key).or_insert_with(|| {
+            let row = Caller {
+                op: op.name(),
+                calls: 0,
+                time_ns: op.is_call().then_some(0),
+                live_at_peak_bytes: 0,
+                bypasses_runtime: op.is_driver_call()
+                    && op.effect() == Effect::Allocates
+                    && op != Op::CuMemCreate,
+                caused_by_empty_cache: in_empty_cache,
+                site: culprit(0, 0),
+            };
+            (row, weight)
+        });
+        if weight > *heaviest {
+            (row.site, *heaviest) = (culprit(row.site.bytes, row.site.count), weight);
+        }
+        row
     }
+}
+
+fn site(stack: StackId, library: StringId) -> CallSite {
+    CallSite { stack, library, nested: false, in_empty_cache: false }
 }
 
 impl Caller {
@@ -131,7 +154,7 @@ pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
             live
         });
         for ((op, stack, library), bytes) in live.into_iter().flatten() {
-            let row = table.row(timeline, op, stack, library, false);
+            let row = table.row(timeline, op, site(stack, library), (bytes, 0));
             row.live_at_peak_bytes = row.live_at_peak_bytes.saturating_add(bytes);
         }
         let tensors: BTreeMap<_, _> = (timeline.allocators.iter().enumerate())
@@ -139,16 +162,16 @@ pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
                 allocator.sites.iter().map(move |(stack, site)| ((*stack, index), site))
             })
             .collect();
-        for ((stack, _), site) in tensors.into_iter().filter(|(_, site)| site.calls > 0) {
+        for ((stack, _), made) in tensors.into_iter().filter(|(_, made)| made.calls > 0) {
             table
-                .row(timeline, Op::Alloc, stack, StringId::NONE, false)
-                .add(site.calls, site.bytes, 0);
+                .row(timeline, Op::Alloc, site(stack, StringId::NONE), (0, made.bytes))
+                .add(made.calls, made.bytes, 0);
         }
         for ((_, op), stats) in timeline.processes.iter().flat_map(|process| &process.calls) {
             for (site, load) in
                 stats.sites.iter().filter(|(site, _)| !site.nested).collect::<BTreeMap<_, _>>()
             {
-                table.row(timeline, *op, site.stack, site.library, site.in_empty_cache).add(
+                table.row(timeline, *op, *site, (0, load.bytes)).add(
                     load.calls,
                     load.bytes,
                     load.total_ns,
@@ -156,13 +179,13 @@ pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
             }
         }
     }
-    let mut rows: Vec<Caller> = table.0.into_values().collect();
+    let mut rows: Vec<Caller> = table.0.into_values().map(|(row, _)| row).collect();
     rows.sort_by_key(|row| {
         let measure = match by {
             Order::Calls => row.calls,
             Order::Time => row.time_ns.unwrap_or(0),
             Order::Bytes => row.site.bytes,
-            Order::Peak => row.live_at_peak_bytes,
+            Order::Peak | Order::Category | Order::Layer => row.live_at_peak_bytes,
         };
         std::cmp::Reverse((measure, row.site.bytes, row.calls))
     });
@@ -170,5 +193,12 @@ pub(crate) fn callers(analysis: &Analysis, by: Order, top: usize) -> Callers {
         rows.into_iter().partition(|row| row.time_ns.is_some());
     tensors.truncate(top);
     cuda_calls.truncate(top);
-    Callers { schema_version: SCHEMA_VERSION, by, tensors, cuda_calls }
+    Callers {
+        schema_version: SCHEMA_VERSION,
+        by,
+        tensors,
+        cuda_calls,
+        categories: (by == Order::Category).then(|| groups::categories(analysis, top)),
+        layers: (by == Order::Layer).then(|| groups::layers(analysis, top)),
+    }
 }

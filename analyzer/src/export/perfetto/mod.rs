@@ -1,37 +1,38 @@
 //! Writes counters and slices in the JSON trace format that Perfetto's UI opens.
 
+mod counters;
+
+use crate::diagnosis::Analysis;
 use crate::input::recording::{Recording, new_events};
 use crate::render::plain::escape_json;
 use crate::state::{Fact, Follower, Seen, Until};
+use crate::tables::outline::{Outline, Outlines, step_name};
 use crate::timeline::sites::blamed;
 use anyhow::Result;
+use counters::Track;
 use ingcap::{Event, Flags, Note, Op, Symbols};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 /// Counters are thinned to about this many stretches, so that the UI stays quick.
 const COUNTER_STRETCHES: u64 = 250_000;
 /// Numbers from here up are no real process's.
 const FIRST_SPARE_PID: u32 = 1 << 22;
 
-/// Allocated, reserved and direct bytes.
-type Levels = [u64; 3];
-const COUNTERS: [&str; 3] = ["allocated", "reserved", "outside PyTorch"];
+/// A device's steps and phases are shown as threads, numbered from here.
+const FIRST_SPARE_TID: u32 = 1 << 23;
 
-/// `since_ns` counts back from each recording's end.
-pub(crate) fn write(
-    recordings: &[Recording],
-    since_ns: Option<u64>,
-    out: &mut dyn Write,
-) -> Result<()> {
+/// Covers each timeline's window.
+pub(crate) fn write(analysis: &Analysis, out: &mut dyn Write) -> Result<()> {
     out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
     let mut trace = Trace { out, any: false, pids: BTreeMap::new(), taken: BTreeSet::new() };
-    for recording in recordings {
-        let from_ns = since_ns.map_or(0, |since| recording.time_ns().1.saturating_sub(since));
+    for (recording, timeline) in &analysis.parts {
+        let outlines = Outlines::read(recording, timeline, &timeline.allocators);
         trace.pids.clear();
-        trace.recording(recording, from_ns)?;
+        outlines.iter().try_for_each(|outline| trace.steps(outline))?;
+        trace.recording(recording, timeline.start_ns, &outlines)?;
     }
     Ok(trace.out.write_all(b"\n]}\n")?)
 }
@@ -42,18 +43,6 @@ struct Trace<'a> {
     /// The current recording's pids, as they are written.
     pids: BTreeMap<u32, u32>,
     taken: BTreeSet<u32>,
-}
-
-/// One device's counters. Each stretch of events gives its highest point and its last.
-#[derive(Default)]
-struct Track {
-    /// The state before the first event that is shown.
-    opening: Option<Levels>,
-    events: u64,
-    peak: Option<(u64, Levels)>,
-    last: (u64, Levels),
-    written: [Option<u64>; 3],
-    has_tensors: bool,
 }
 
 #[derive(Default)]
@@ -87,18 +76,22 @@ impl Thread {
 }
 
 impl Trace<'_> {
-    fn recording(&mut self, recording: &Recording, from_ns: u64) -> Result<()> {
+    fn recording(
+        &mut self,
+        recording: &Recording,
+        from_ns: u64,
+        outlines: &Outlines,
+    ) -> Result<()> {
         let events: u64 =
             recording.headers().filter(|h| h.last_ns >= from_ns).map(new_events).sum();
         let stretch = events / COUNTER_STRETCHES + 1;
         let mut tracks: BTreeMap<(u32, u8), Track> = BTreeMap::new();
         let (mut names, mut gpus) = (BTreeMap::new(), BTreeMap::new());
-        let start_ns = from_ns.max(recording.time_ns().0);
         let mut lanes = Lanes::default();
         let mut observe = |seen: &Seen| match (seen.fact, seen.device()) {
             (Fact::Note(Note::Process(process)), _) => {
                 let rank = process.rank().map(|rank| format!(" rank {rank}")).unwrap_or_default();
-                names.insert(process.pid, format!("{}{rank}", process.name));
+                names.insert(process.pid, format!("{}{rank}", process.name).trim().to_owned());
                 Ok(())
             }
             (Fact::Note(Note::Gpu(gpu)), _) => {
@@ -110,31 +103,25 @@ impl Trace<'_> {
                 names.insert(u32::MAX, "GPUs".into());
                 self.counter(u32::MAX, &name, seen.time_ns(), sample.used_bytes)
             }
-            (Fact::Vanished(_), _) | (_, None) => Ok(()),
+            (_, None) => Ok(()),
             (fact, Some(device)) => {
-                let (event, counters) = (seen.recorded(), device.counters());
-                let key = (event.pid, event.device.unwrap_or(0));
+                let event = seen.recorded();
+                let key = (seen.state.processes[device.process].info.pid, device.device);
                 let track = tracks.entry(key).or_default();
-                track.has_tensors |= matches!(fact, Fact::Alloc(_));
-                let levels = [counters.allocated, counters.reserved, device.direct];
+                track.sort(fact, outlines.find(key.0, key.1, seen.at.time_ns));
                 if seen.restated || event.time_ns < from_ns {
-                    track.opening = track.written.iter().all(Option::is_none).then_some(levels);
+                    track.before_window(device);
                     return Ok(());
                 }
-                self.open(key, track, start_ns)?;
-                track.last = (event.time_ns, levels);
-                if track.peak.is_none_or(|(_, peak)| levels[0] > peak[0]) {
-                    track.peak = Some(track.last);
-                }
-                track.events += 1;
-                // Reserved memory changes seldom, and every change is kept.
-                if track.events >= stretch || track.written[1] != Some(levels[1]) {
+                self.open(key, track, from_ns)?;
+                if track.advance(event.time_ns, device, stretch) {
                     self.flush(key, track)?;
                 }
                 match fact {
                     // These may share their event with another fact.
                     Fact::Alloc(_)
                     | Fact::Free(_)
+                    | Fact::Vanished(_)
                     | Fact::UnknownFree { .. }
                     | Fact::Totals(_)
                     | Fact::Impossible => Ok(()),
@@ -150,7 +137,7 @@ impl Trace<'_> {
         })?;
         failure.map_or(Ok(()), Err)?;
         for (key, mut track) in tracks {
-            self.open(key, &mut track, start_ns)?;
+            self.open(key, &mut track, from_ns)?;
             self.flush(key, &mut track)?;
         }
         for (own, pid) in self.pids.clone() {
@@ -162,29 +149,27 @@ impl Trace<'_> {
         Ok(())
     }
 
-    fn open(&mut self, key: (u32, u8), track: &mut Track, start_ns: u64) -> Result<()> {
-        let Some(levels) = track.opening.take() else { return Ok(()) };
-        (track.peak, track.last) = (Some((start_ns, levels)), (start_ns, levels));
-        self.flush(key, track)
-    }
-
-    fn flush(&mut self, (pid, device): (u32, u8), track: &mut Track) -> Result<()> {
-        track.events = 0;
-        let Some(peak) = track.peak.take() else { return Ok(()) };
-        for (time_ns, levels) in [peak, track.last] {
-            for (index, bytes) in levels.into_iter().enumerate() {
-                // A counter begins when it has something to show: until then it may be unknown.
-                let shown =
-                    track.written[index].is_some() || bytes > 0 || index == 0 && track.has_tensors;
-                if shown && track.written[index].replace(bytes) != Some(bytes) {
-                    self.counter(
-                        pid,
-                        &format!("cuda:{device} {}", COUNTERS[index]),
-                        time_ns,
-                        bytes,
-                    )?;
-                }
+    fn steps(&mut self, outline: &Outline) -> Result<()> {
+        let (pid, tid) = (self.pid(outline.pid), FIRST_SPARE_TID + 2 * u32::from(outline.device));
+        let slice = |tid: u32, name: &str, Range { start, end }: Range<u64>| {
+            let (ts, dur) = (micros(start), micros(end.saturating_sub(start)));
+            json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur})
+        };
+        for (index, step) in outline.steps.iter().enumerate() {
+            let mut whole = slice(tid, &step_name(step), outline.time_ns(index));
+            whole["args"] = json!({"peak_bytes": step.peak, "floor_bytes": step.floor});
+            self.emit(&whole)?;
+            for (phase, time_ns) in outline.phases(index) {
+                self.emit(&slice(tid + 1, phase.name(), time_ns))?;
             }
+        }
+        for (tid, what) in
+            [(tid, "steps"), (tid + 1, "phases")].into_iter().filter(|_| !outline.steps.is_empty())
+        {
+            let args = json!({"name": format!("cuda:{} {what}", outline.device)});
+            self.emit(
+                &json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args}),
+            )?;
         }
         Ok(())
     }
