@@ -151,8 +151,7 @@ fn a_torch_export_of_a_cudnn_search_has_the_same_counts() {
 #[test]
 fn ranks_keep_their_identity_through_the_exports_and_sql() {
     let desk = Desk::new();
-    desk.put("job", &job(2, "step").concat());
-    desk.run(&["export", "job", "--to", "torch", "-o", "plain.pickle"]);
+    desk.run(&["export", &real("streams"), "--to", "torch", "-o", "plain.pickle"]);
     for rank in [3, 5] {
         desk.put(&format!("dumps/rank{rank}.pickle"), &desk.get("plain.pickle"));
     }
