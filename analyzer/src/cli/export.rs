@@ -66,7 +66,7 @@ pub(super) fn run(args: Args) -> Result<Status> {
             (args.to == Format::Torch).then(|| to_torch(analysis, args.rank)).transpose()?;
         output::write(&args.output, &args.inputs, |out| match (snapshot, args.to) {
             (Some(snapshot), _) => Ok(out.write_all(&snapshot)?),
-            (_, Format::Perfetto) => perfetto::write(analysis, out),
+            (_, Format::Perfetto) => perfetto::trace(analysis, out),
             _ => {
                 let mut chunks =
                     recordings.iter().flat_map(|r| r.whole().map(|index| r.stored(index)));
