@@ -36,7 +36,7 @@ static void withdraw_stack(void) {
 }
 
 static void post_stack(void) {
-    u64 top = thread.is_autograd ? 0 : own_top_frame();
+    u64 top = thread.is_autograd ? 0 : own_top_frame(true);
     u32 kind = top ? what_waits(top) : WAITS_ELSEWHERE;
     if (kind == WAITS_ELSEWHERE) return;
     if (!thread.tid) meet_thread();
@@ -70,7 +70,7 @@ static u64 borrow_stack(u32 kind) {
 
 static struct stacks python_stacks(void) {
     if (!thread.tid) meet_thread();
-    u64 top = own_top_frame();
+    u64 top = own_top_frame(false);
     struct stacks stacks = {top ? identify_stack(top) : 0, 0};
     // The autograd thread has frames of its own inside hooks and custom functions.
     if (thread.is_autograd || (!top && thread.is_unnamed))

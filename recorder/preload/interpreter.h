@@ -120,15 +120,14 @@ static RARE u64 give_up_walking(void) {
 }
 
 // The calling thread's innermost frame, or 0.
-static u64 own_top_frame(void) {
+static inline u64 own_top_frame(bool has_gil) {
     // At exit Python frees the states of daemon threads under them, having first said so.
-    u64 state = walks_python() && !python.is_finalizing() ? python.own_state() : 0;
-    if (!state) return 0;
-    u64 top = word_at(state + python.layout.thread_frame);
-    bool is_own = word_at(state + python.layout.thread_id) == (u64)pthread_self();
-    if (!top || python.is_finalizing()) return 0;
+    u64 state = walks_python() && (has_gil || !python.is_finalizing()) ? python.own_state() : 0;
+    u64 top = state ? word_at(state + python.layout.thread_frame) : 0;
+    if (!top || (!has_gil && python.is_finalizing())) return 0;
     bool is_trial = LOAD(python.trials_left) > 0;
-    if (!is_own) return is_trial ? give_up_walking() : 0;
+    if (is_trial && word_at(state + python.layout.thread_id) != (u64)pthread_self())
+        return give_up_walking();
     if (python.layout.cframe_frame != ABSENT) {
         if (is_trial && !is_readable(top + python.layout.cframe_frame)) return give_up_walking();
         top = word_at(top + python.layout.cframe_frame);

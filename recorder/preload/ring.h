@@ -7,7 +7,7 @@
 // A retry means that another writer got on. The bound is for a ring that the job has overwritten.
 enum { MAX_CLAIM_TRIES = 1000, CACHE_LINE_BYTES = 64, PREFETCHED_LINES = 4 };
 // An eighth of the ring is kept for the vital records, which say that something ran out of memory.
-enum { RESERVED_SHARE = 8, RESERVE_STEP_BYTES = 4096 };
+enum { RESERVED_SHARE = 8, RESERVE_STEPS = 64 };
 
 static u8 *ring;
 static u64 ring_bytes;
@@ -30,7 +30,7 @@ static u64 cells_for(u64 bytes) { return (sizeof(u64) + bytes + CELL_BYTES - 1) 
 // for the cell at `end` itself keeps the head off unread records.
 static bool has_room_until(u64 end) {
     // Rounded, so that many records in a row read the same cell, from the cache.
-    u64 with_reserve = (end + ring_bytes / RESERVED_SHARE) | (RESERVE_STEP_BYTES - CELL_BYTES);
+    u64 with_reserve = (end + ring_bytes / RESERVED_SHARE) | (ring_bytes / RESERVE_STEPS - CELL_BYTES);
     return is_free(thread.is_vital ? end : with_reserve);
 }
 

@@ -14,8 +14,10 @@ static u64 sent_codes[CODE_PLACES + PROBES];
 // Changes when a code object that is in some stack is freed.
 static u64 code_epoch;
 
+static const u64 GOLDEN_RATIO = 0x9e3779b97f4a7c15;
+
 static u64 mix(u64 hash, u64 word) {
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    hash = (hash ^ word) * GOLDEN_RATIO;
     return hash ^ hash >> 32;
 }
 
@@ -26,9 +28,10 @@ static u64 seed(void) {
     return mix(mix(mix(process.identity, process.pid), LOAD(code_epoch)), stamp());
 }
 
-// Only the last step waits for the frame before.
+// One multiplication a frame. Addresses differ in their low halves, so the two do not cancel.
 static u64 add_frame(u64 hash, struct frame frame) {
-    return mix(hash, mix(frame.code, 0) + frame.instruction);
+    u64 word = frame.instruction + (frame.code << 32 | frame.code >> 32);
+    return ((hash << 23 | hash >> 41) ^ word) * GOLDEN_RATIO;
 }
 
 static u64 *places_of_code(u64 code) { return &sent_codes[mix(0, code) % CODE_PLACES]; }
@@ -135,6 +138,6 @@ static u64 identify_stack(u64 top) {
         address = read_frame(address, &frame);
         hash = add_frame(hash, frame);
     }
-    hash |= 1;
+    hash = mix(hash, 0) | 1;
     return contains(places_of_stack(hash), hash) ? hash : send_stack(top, hash);
 }

@@ -14,7 +14,7 @@ from pathlib import Path
 ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 FUNCTION_BYTES = 32
 # More than either of PyTorch's allocator objects takes.
-OBJECT_BYTES = 16 << 10
+OBJECT_BYTES = 64 << 10
 
 
 def mappings(name: str) -> list[tuple[range, str]]:
