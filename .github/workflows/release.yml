@@ -22,8 +22,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { program: ingero-analyze, target: x86_64-unknown-linux-gnu, os: ubuntu-22.04 }
-          - { program: ingero-analyze, target: aarch64-unknown-linux-gnu, os: ubuntu-22.04-arm }
+          - { program: ingero-analyze, target: x86_64-unknown-linux-gnu, os: ubuntu-24.04 }
+          - { program: ingero-analyze, target: aarch64-unknown-linux-gnu, os: ubuntu-24.04-arm }
           - { program: ingero-analyze, target: aarch64-apple-darwin, os: macos-latest }
           - { program: ingero-analyze, target: x86_64-pc-windows-msvc, os: windows-latest }
           - { program: ingero-record, target: x86_64-unknown-linux-gnu, os: ubuntu-24.04 }
@@ -35,18 +35,24 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --target "$TARGET"
-      - name: Build the analyzer, and run its demo
-        if: matrix.program == 'ingero-analyze'
-        run: cargo run --locked --release -p ingero-analyze --target "$TARGET" -- demo incident
-      - name: Build the recorder for an old glibc
-        if: matrix.program == 'ingero-record'
+      - name: Build the program and its wheel
         run: |
-          binary=$(.ci/build-recorder)
-          "$binary" --version
+          if [ "$PROGRAM" = ingero-record ]; then folder=recorder; else folder=analyzer; fi
+          .ci/build-wheel "$folder" --target "$TARGET" --out "$PWD/dist"
+      - name: Install the wheel in a fresh virtualenv, and run the program
+        run: |
+          python3 -m venv trial
+          if [ "$RUNNER_OS" = Windows ]; then programs=trial/Scripts; else programs=trial/bin; fi
+          "$programs/python" -m pip install --no-index dist/*.whl
+          if [ "$PROGRAM" = ingero-record ]; then
+            "$programs/ingero-record" check --engine preload
+          else
+            "$programs/ingero-analyze" demo incident
+          fi
       - name: Pack
         run: |
           name=$PROGRAM-$TARGET
-          mkdir "$name" dist
+          mkdir "$name"
           cp README.md LICENSE "$name"
           if [ "$PROGRAM" = ingero-record ]; then cp ebpf/LICENSE-* "$name"; fi
           if [ "$RUNNER_OS" = Windows ]; then
@@ -75,5 +81,5 @@ jobs:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
-          sha256sum ingero-* >SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --draft --generate-notes ingero-* SHA256SUMS
+          sha256sum ingero[-_]* >SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --draft --generate-notes ingero[-_]* SHA256SUMS
