@@ -12,7 +12,7 @@ fn main() {
     let compiler = cc::Build::new().opt_level(2).debug(false).warnings(false).get_compiler();
     let status = compiler
         .to_command()
-        .args(["-shared", "-fPIC", "-std=gnu11", "-Wall", "-fvisibility=hidden", "-s"])
+        .args(["-shared", "-fPIC", "-std=gnu11", "-Wall", "-fvisibility=hidden", "-fno-plt", "-s"])
         // PyTorch's exceptions unwind through the hooks.
         .arg("-fasynchronous-unwind-tables")
         // It reads the job's structures through types of its own.

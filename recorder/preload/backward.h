@@ -8,10 +8,10 @@
 // Many functions are named grad, so only a thread that is known to be autograd's borrows from one.
 enum { WAITS_IN_BACKWARD, WAITS_IN_GRAD, WAITS_ELSEWHERE, MAX_WAITERS = 8 };
 
-static u64 waiting_stacks[WAITS_ELSEWHERE][MAX_WAITERS];
-static u64 real_save_thread, real_restore_thread;
+static OFTEN_READ u64 waiting_stacks[WAITS_ELSEWHERE][MAX_WAITERS];
+static OFTEN_READ u64 real_save_thread, real_restore_thread;
 
-static bool is_named(u64 string, const char *name, u64 length) {
+static INLINE bool is_named(u64 string, const char *name, u64 length) {
     u32 plain = UNICODE_ASCII | UNICODE_COMPACT;
     return word_at(string + OBJECT_LENGTH) == length &&
            (int_at(string + UNICODE_STATE) & plain) == plain &&
@@ -48,14 +48,14 @@ static void post_stack(void) {
 }
 
 // Stands in for PyEval_SaveThread.
-static u64 save_thread(void) {
+static OFTEN u64 save_thread(void) {
     withdraw_stack();
     if (walks_python() && is_recording()) post_stack();
     return ((u64 (*)(void))real_save_thread)();
 }
 
 // Stands in for PyEval_RestoreThread.
-static void restore_thread(u64 state) {
+static OFTEN void restore_thread(u64 state) {
     withdraw_stack();
     ((void (*)(u64))real_restore_thread)(state);
 }
@@ -68,7 +68,7 @@ static u64 borrow_stack(u32 kind) {
     return 0;
 }
 
-static struct stacks python_stacks(void) {
+static OFTEN struct stacks python_stacks(void) {
     if (!thread.tid) meet_thread();
     u64 top = own_top_frame(false);
     struct stacks stacks = {top ? identify_stack(top) : 0, 0};

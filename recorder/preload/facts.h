@@ -80,7 +80,7 @@ static RARE bool send_facts(void) {
 }
 
 // Whether to make a record now. If the ring is full it is counted as lost, before any work is done.
-static bool may_send(bool is_vital) {
+static OFTEN bool may_send(bool is_vital) {
     if (!is_recording()) return false;
     thread.is_vital = is_vital;
     bool is_described = LOAD(process.facts_sent) == LOAD(process.facts_known);

@@ -16,7 +16,7 @@ static struct {
     int (*is_finalizing)(void);
     void (*free_code)(u64 code);
     int trials_left;
-} python;
+} python OFTEN_READ;
 
 static void code_freed(u64 code);
 
@@ -72,7 +72,7 @@ static RARE void find_python(void) {
 }
 
 // Reads the frame at `address`, and gives the address of its caller.
-static inline u64 read_frame(u64 address, struct frame *frame) {
+static INLINE u64 read_frame(u64 address, struct frame *frame) {
     const struct interpreter *layout = &python.layout;
     bool is_shim =
         layout->frame_owner_mask && *(u8 *)(address + layout->frame_owner) >= FIRST_SHIM_OWNER;
@@ -120,7 +120,7 @@ static RARE u64 give_up_walking(void) {
 }
 
 // The calling thread's innermost frame, or 0.
-static inline u64 own_top_frame(bool has_gil) {
+static INLINE u64 own_top_frame(bool has_gil) {
     // At exit Python frees the states of daemon threads under them, having first said so.
     u64 state = walks_python() && (has_gil || !python.is_finalizing()) ? python.own_state() : 0;
     u64 top = state ? word_at(state + python.layout.thread_frame) : 0;

@@ -149,7 +149,7 @@ __attribute__((constructor)) static void begin(void) {
     on_exit(at_exit, 0);
 }
 
-// The one export. The start-up code that the C library puts in every program and library calls it,
+// The way in. The start-up code that the C library puts in every program and library calls it,
 // if it exists, after that object is relocated and before its constructors run. Wrapping dlopen
 // instead would change which folders dlopen searches, since that depends on its caller.
 __attribute__((visibility("default"))) void __gmon_start__(void) {
@@ -166,4 +166,10 @@ __attribute__((visibility("default"))) void __gmon_start__(void) {
     bool is_allocator = process.view == VIEW_NO_TORCH && find_wanted(IN_FILE_NAMES, name);
     hook_imports(&object, is_allocator);
     if (is_allocator) hook_allocator(&object);
+}
+
+// A program built with AddressSanitizer would otherwise refuse to start behind a preloaded library.
+// Its check is for libraries that replace malloc. A program's own options take the place of these.
+__attribute__((visibility("default"))) const char *__asan_default_options(void) {
+    return "verify_asan_link_order=0";
 }

@@ -2,15 +2,15 @@
 // waits: a writer claims its cells in one step, so one that is stopped or killed holds up no other.
 #pragma once
 
-#include "state.h"
+#include "clock.h"
 
 // A retry means that another writer got on. The bound is for a ring that the job has overwritten.
-enum { MAX_CLAIM_TRIES = 1000, CACHE_LINE_BYTES = 64, PREFETCHED_LINES = 4 };
+enum { MAX_CLAIM_TRIES = 1000, CACHE_LINE_BYTES = 64, PREFETCHED_LINES = 3 };
 // An eighth of the ring is kept for the vital records, which say that something ran out of memory.
 enum { RESERVED_SHARE = 8, RESERVE_STEPS = 64 };
 
-static u8 *ring;
-static u64 ring_bytes;
+static OFTEN_READ u8 *ring;
+static OFTEN_READ u64 ring_bytes;
 
 struct claim {
     u64 start, next, label;
@@ -30,7 +30,8 @@ static u64 cells_for(u64 bytes) { return (sizeof(u64) + bytes + CELL_BYTES - 1) 
 // for the cell at `end` itself keeps the head off unread records.
 static bool has_room_until(u64 end) {
     // Rounded, so that many records in a row read the same cell, from the cache.
-    u64 with_reserve = (end + ring_bytes / RESERVED_SHARE) | (ring_bytes / RESERVE_STEPS - CELL_BYTES);
+    u64 with_reserve =
+        (end + ring_bytes / RESERVED_SHARE) | (ring_bytes / RESERVE_STEPS - CELL_BYTES);
     return is_free(thread.is_vital ? end : with_reserve);
 }
 
@@ -41,7 +42,7 @@ static bool ring_is_full(void) {
            is_free(head);
 }
 
-static bool claim_cells(struct claim *claim, u64 bytes) {
+static OFTEN bool claim_cells(struct claim *claim, u64 bytes) {
     u64 *head = &shared->control.head, cells = cells_for(bytes);
     u64 label = (u64)thread.tid << LABEL_THREAD_SHIFT | cells << LABEL_CELLS_SHIFT;
     for (u32 tries = 0; tries < MAX_CLAIM_TRIES; tries++) {
@@ -61,25 +62,29 @@ static bool claim_cells(struct claim *claim, u64 bytes) {
     return false;
 }
 
-static inline void put(struct claim *claim, const void *bytes, u64 length) {
-    u64 offset = claim->next & (ring_bytes - 1), room = ring_bytes - offset;
-    if (length <= room) {
+static RARE void put_around_end(u64 offset, const u8 *bytes, u64 length) {
+    u64 room = ring_bytes - offset;
+    memcpy(ring + offset, bytes, room);
+    memcpy(ring, bytes + room, length - room);
+}
+
+static INLINE void put(struct claim *claim, const void *bytes, u64 length) {
+    u64 offset = claim->next & (ring_bytes - 1);
+    if (length <= ring_bytes - offset)
         memcpy(ring + offset, bytes, length);
-    } else {
-        memcpy(ring + offset, bytes, room);
-        memcpy(ring, (const u8 *)bytes + room, length - room);
-    }
+    else
+        put_around_end(offset, bytes, length);
     claim->next += length;
 }
 
-static void publish(struct claim *claim) {
+static INLINE void publish(struct claim *claim) {
     STORE(*cell(claim->start), claim->label | CELL_READY);
     // The next records go to lines that the recorder's core wrote last, a lap ago.
     for (u64 line = 1; line <= PREFETCHED_LINES; line++)
         __builtin_prefetch(cell(claim->next + line * CACHE_LINE_BYTES), 1);
 }
 
-static inline bool send_parts(const void *first, u64 first_bytes, const void *rest,
+static INLINE bool send_parts(const void *first, u64 first_bytes, const void *rest,
                               u64 rest_bytes) {
     struct claim claim;
     if (!claim_cells(&claim, first_bytes + rest_bytes)) return false;
@@ -89,9 +94,9 @@ static inline bool send_parts(const void *first, u64 first_bytes, const void *re
     return true;
 }
 
-static inline bool send(const void *record, u64 bytes) { return send_parts(record, bytes, 0, 0); }
+static INLINE bool send(const void *record, u64 bytes) { return send_parts(record, bytes, 0, 0); }
 
 // Sends a record whose loss is a lost event.
-static inline void send_event(const void *record, u64 bytes) {
+static INLINE void send_event(const void *record, u64 bytes) {
     if (!send(record, bytes)) ADD(shared->control.lost, 1);
 }

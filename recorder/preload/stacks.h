@@ -12,7 +12,7 @@ static u64 sent_stacks[STACK_PLACES + PROBES];
 // Each is an address, under the stamp of the generation that it was sent in.
 static u64 sent_codes[CODE_PLACES + PROBES];
 // Changes when a code object that is in some stack is freed.
-static u64 code_epoch;
+static OFTEN_READ u64 code_epoch;
 
 static const u64 GOLDEN_RATIO = 0x9e3779b97f4a7c15;
 
@@ -131,7 +131,7 @@ static RARE u64 send_stack(u64 address, u64 id) {
     return id;
 }
 
-static u64 identify_stack(u64 top) {
+static OFTEN u64 identify_stack(u64 top) {
     u64 hash = seed(), address = top;
     for (u32 depth = 0; depth < MAX_FRAMES && address; depth++) {
         struct frame frame;

@@ -23,14 +23,20 @@
 #define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
 #define ADD(word, amount) __atomic_fetch_add(&(word), amount, __ATOMIC_ACQ_REL)
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+
+// Between two tensors PyTorch runs enough code to empty the nearest caches, so an event costs about
+// as much as the lines and pages that it touches. These keep its code, and its data, together.
 #define RARE __attribute__((cold, noinline))
+#define OFTEN __attribute__((hot))
+#define INLINE __attribute__((always_inline)) inline
+#define OFTEN_READ __attribute__((section(".data")))
 
 // Leaves errno as it was when the enclosing block ends, since the job may be about to read it.
 #define KEEP_ERRNO __attribute__((cleanup(restore_errno), unused)) int kept_errno = errno
 static void restore_errno(int *kept) { errno = *kept; }
 
 // Null in a process that is not recorded.
-static struct shared *shared;
+static OFTEN_READ struct shared *shared;
 
 static struct {
     u32 pid, forks;
@@ -40,7 +46,7 @@ static struct {
     // The facts are sent again before the next record whenever these two differ.
     u64 facts_known, facts_sent;
     bool has_events;
-} process;
+} process OFTEN_READ;
 
 struct thread {
     u32 tid;
@@ -61,12 +67,6 @@ static bool replace(u64 *word, u64 expected, u64 value) {
 static u64 word_at(u64 address) { return *(volatile u64 *)address; }
 static u32 int_at(u64 address) { return *(volatile u32 *)address; }
 
-static u64 now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000ull + time.tv_nsec;
-}
-
 static bool is_recording(void) { return !LOAD(shared->control.closed); }
 
 static void learn(u32 *fact, u32 value) {
@@ -86,19 +86,6 @@ static RARE void meet_thread(void) {
     // Older releases do not name the autograd threads.
     thread.is_unnamed = !memcmp(name, process.first_name, 8);
     thread.tid = syscall(SYS_gettid);
-}
-
-static struct header header_for(u8 kind, u8 probe) {
-    if (!thread.tid) meet_thread();
-    return (struct header){
-        .kind = kind,
-        .probe = probe,
-        .device = NO_DEVICE,
-        .lost = LOAD(shared->control.lost),
-        .pid = process.pid,
-        .tid = thread.tid,
-        .time = now(),
-    };
 }
 
 // The kernel reads the mask before it refuses the nonsensical `how`, and no sandbox forbids the

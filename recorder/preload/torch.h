@@ -30,7 +30,7 @@ static struct {
     bool has_tracker, is_trusted;
     u64 totals_round;
     int totals_left;
-} torch;
+} torch OFTEN_READ;
 
 static bool is_tracing(void) {
     u32 view = LOAD(process.view);
@@ -45,8 +45,8 @@ static RARE void stand_aside(void) {
     learn(&process.view, fallback_view());
 }
 
-static struct allocator_record allocator_record(u8 probe, u8 device) {
-    struct allocator_record record = {.header = header_for(RECORD_ALLOCATOR, probe)};
+static INLINE struct allocator_record allocator_record(u8 probe, u8 device) {
+    struct allocator_record record = {.header = header_at(about_now(), RECORD_ALLOCATOR, probe)};
     record.header.device = device;
     return record;
 }
@@ -55,7 +55,7 @@ static u8 free_flags(void) {
     return empty_cache_flag() | (collector_is_running() ? FLAG_IN_GC : 0);
 }
 
-static void send_trace(const struct trace_entry *entry) {
+static OFTEN void send_trace(const struct trace_entry *entry) {
     u32 action = entry->action;
     if (!may_send_event(action == ACTION_OOM)) return;
     bool is_free = action == ACTION_FREE_REQUESTED || action == ACTION_FREE_COMPLETED;
@@ -102,7 +102,7 @@ static RARE void confirm(u64 address, s64 block_bytes, u8 device) {
 }
 
 // Runs under the allocator's lock, for each of its events.
-static void on_trace(const u64 *storage, const struct trace_entry *entry) {
+static OFTEN void on_trace(const u64 *storage, const struct trace_entry *entry) {
     if (!is_recording() || !is_tracing()) return;
     if (!LOAD(torch.is_trusted) && !is_plausible(entry)) return stand_aside();
     if (entry->action == ACTION_FREE_COMPLETED && entry->address == unfinished_free.address)
@@ -132,7 +132,8 @@ static u64 on_native_init(const struct call *call) {
 }
 
 // The profiler's hooks pass the allocator's totals, and the record's `pool` holds them.
-static void send_usage(u8 probe, u64 address, s64 size, u64 allocated, u64 reserved, u8 device) {
+static __attribute__((noinline)) void send_usage(u8 probe, u64 address, s64 size, u64 allocated,
+                                                 u64 reserved, u8 device) {
     if (!may_send_event(probe == PROBE_USAGE_OOM)) return;
     bool is_only_source = !is_tracing();
     if (is_only_source) cuda.emptying_sp = 0;
@@ -158,7 +159,7 @@ static bool totals_are_wanted(void) {
 }
 
 // Stands in for reportMemoryUsageToProfiler, which runs too often for a general hook.
-static void on_usage(u64 address, s64 size, u64 allocated, u64 reserved, u64 device) {
+static OFTEN void on_usage(u64 address, s64 size, u64 allocated, u64 reserved, u64 device) {
     if (is_recording() && (u8)device == DEVICE_TYPE_CUDA) {
         send_unfinished_free();
         if (size > 0 && !LOAD(torch.is_trusted) && is_tracing())

@@ -154,13 +154,12 @@ def overhead(job: str, options: argparse.Namespace, capture: Path, switch: Switc
 
 
 def small_costs(options: argparse.Namespace, capture: Path, switch: Switch) -> None:
-    """What is added to a tensor, to a recorded CUDA call, and to any system call on the node."""
+    """What is added to a recorded CUDA call, and to any system call on the node."""
 
     def microseconds(call: Callable[[], object]) -> float:
         return round(1000 * min(timeit.repeat(call, number=1000, repeat=20)), 3)
 
     calls: dict[str, Callable[[], object]] = {
-        "tensor": functools.partial(torch.empty, 256, device=torch.device("cuda")),
         "synchronize": torch.cuda.current_stream().synchronize,
         "getppid": os.getppid,
     }

@@ -210,6 +210,17 @@ fn another_preloaded_library_and_the_profiler_get_every_call() {
 }
 
 #[test]
+#[ignore = "needs PyTorch's wheel and GCC's AddressSanitizer"]
+fn a_program_built_with_a_sanitizer_still_starts() {
+    let lab = Lab::new();
+    lab.compile("cuda.c", "libcuda.so.1", &["-shared", "-fPIC"]);
+    let flags = ["-fsanitize=address", "-L.", "-l:libcuda.so.1", "-Wl,-rpath,$ORIGIN"];
+    lab.compile("program.c", "program", &flags);
+    let (capture, _) = lab.run(lab.recorder(&["--engine", "preload"]).args(["--", "./program"]));
+    assert_eq!(capture.sizes(Op::CuMemAllocAsync), [5, 6]);
+}
+
+#[test]
 #[ignore = "needs PyTorch's wheel"]
 fn calls_that_were_looked_up_in_the_driver_are_seen() {
     let lab = Lab::new();
