@@ -19,6 +19,17 @@ fn with_autograd(lab: Lab) -> Lab {
     lab
 }
 
+/// Stops or kills a process, and waits until none of its threads runs.
+fn halt(how: &str, pid: u32) {
+    signal(how, pid);
+    eventually("it halted", || {
+        std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(|thread| {
+            let status = std::fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            status.contains("(stopped)") || status.contains("(zombie)")
+        })
+    });
+}
+
 /// All of an event that two runs of a job have in common.
 fn comparable(capture: &Capture, event: &Event) -> Value {
     let has_handle = matches!(event.op, Op::CuMemCreate | Op::CuMemRelease | Op::CuMemMap);
@@ -129,7 +140,7 @@ fn a_job_killed_before_any_of_it_was_read_loses_nothing() {
     let lab = Lab::new();
     let mut recorder = Running::start(&mut hazard(&lab, &[], "killed"));
     let pid = recorder.told_pid();
-    signal("STOP", recorder.child.id());
+    halt("STOP", recorder.child.id());
     recorder.proceed();
     let status = format!("/proc/{pid}/status");
     eventually("the job died", || std::fs::read_to_string(&status).unwrap().contains("zombie"));
@@ -153,7 +164,7 @@ fn a_stopped_or_killed_recorder_holds_up_nothing() {
         let lab = Lab::new();
         let mut recorder = Running::start(&mut hazard(&lab, &["--buffer", "256KiB"], "unread"));
         recorder.told_pid();
-        signal(how, recorder.child.id());
+        halt(how, recorder.child.id());
         recorder.proceed();
         assert_eq!(recorder.told(), "", "a later child starts without complaint");
         if how == "STOP" {
@@ -161,7 +172,8 @@ fn a_stopped_or_killed_recorder_holds_up_nothing() {
             recorder.succeeds();
             let capture = lab.capture();
             let kept = (capture.of(Op::Alloc).len() + capture.of(Op::FreeCompleted).len()) as u64;
-            assert!(kept < 4000 && kept + capture.lost() >= 40_000);
+            let lost = capture.lost();
+            assert!(kept < 4000 && kept + lost >= 40_000, "{kept} kept and {lost} lost");
             assert_eq!(capture.frames(capture.of(Op::Oom)[0])[1][2], "unread");
         }
     }
