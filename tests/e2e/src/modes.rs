@@ -10,7 +10,7 @@ pub const CONTAINER: [&str; 4] = ["--pid", "--fork", "--mount-proc", "--kill-chi
 
 pub fn attach_to(lab: &Lab, job: &mut Running, options: &[&str]) -> Running {
     let pid = job.told_pid().to_string();
-    let mut recorder = Running::start(lab.recorder(options).args(["--pid", &pid]));
+    let mut recorder = Running::start(&mut lab.recorder(&[options, &["--pid", &pid]].concat()));
     recorder.says("recording process");
     recorder
 }
