@@ -16,6 +16,7 @@ use std::io::{self, Write};
 pub const GPU_BYTES: u64 = 85_017_493_504;
 const CONTEXT_BYTES: u64 = 620 * MIB;
 const PACKAGES: &str = "/opt/venv/lib/python3.12/site-packages";
+const INSTALLED: [&str; 3] = ["torch/", "transformers/", "accelerate/"];
 const FIRST_PID: u32 = 4100;
 
 #[derive(Debug, Clone, Copy)]
@@ -126,14 +127,14 @@ impl<W: Write> Job<W> {
         FIRST_PID + self.current as u32
     }
 
-    /// Frames as `file:line:function`, innermost first. Files under `torch/` are installed ones.
+    /// Frames as `file:line:function`, innermost first. Files of PyTorch and the frameworks are installed ones.
     pub fn stack(&mut self, frames: &[&str]) -> StackId {
         frames.iter().rev().fold(StackId::NONE, |caller, frame| {
             let mut parts = frame.splitn(3, ':');
             let (file, line, function) =
                 (parts.next().unwrap_or(""), parts.next(), parts.next().unwrap_or(""));
-            let file =
-                if file.starts_with("torch/") { format!("{PACKAGES}/{file}") } else { file.into() };
+            let installed = INSTALLED.iter().any(|package| file.starts_with(package));
+            let file = if installed { format!("{PACKAGES}/{file}") } else { file.into() };
             let frame = Frame {
                 file: &file,
                 line: line.and_then(|line| line.parse().ok()).unwrap_or(0),

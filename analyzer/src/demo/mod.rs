@@ -1,5 +1,6 @@
 //! The seeded generator of synthetic captures, for the demos and the corpus.
 
+pub(crate) mod finetune;
 mod incident;
 pub mod job;
 mod stories;
@@ -25,6 +26,7 @@ const fn demo(
 
 #[rustfmt::skip]
 pub(crate) const DEMOS: &[Demo] = &[
+    demo("finetune", |job| finetune::finetune(job, finetune::BATCH), "A fine-tune under a Trainer that dies in its second step"),
     demo("incident", incident::incident, "The tour: five minutes that end in an OOM at 60% use"),
     demo("healthy", stories::healthy, "Nothing wrong"),
     demo("fragmentation", stories::fragmentation, "Small results pin large segments"),

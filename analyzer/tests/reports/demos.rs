@@ -21,7 +21,12 @@ const KINDS: [&str; 13] = [
 
 #[test]
 fn every_kind_has_a_demo_a_capture_and_a_manual_page() {
-    let others = [("incident", Some("fragmentation")), ("ranks", Some("leak")), ("healthy", None)];
+    let others = [
+        ("finetune", Some("capacity")),
+        ("incident", Some("fragmentation")),
+        ("ranks", Some("leak")),
+        ("healthy", None),
+    ];
     for (name, kind) in KINDS.map(|kind| (kind, Some(kind))).into_iter().chain(others) {
         let report = json(&["explain", &format!("synthetic/{name}.ingcap")]);
         assert_eq!((cause(&report), &report["synthetic"]), (kind, &Value::Bool(true)), "{name}");
