@@ -101,7 +101,8 @@ pub(crate) fn finetune(job: &mut Story, batch: u64) -> Option<()> {
             "transformers/trainer.py:1842:Trainer._run_epoch",
         ],
     );
-    let [state, update] = ["178:Adam._init_group", "784:_multi_tensor_adam"].map(|line| {
+    let optimizer = ["178:Adam._init_group", "182:Adam._init_group", "784:_multi_tensor_adam"];
+    let [mean, variance, update] = optimizer.map(|line| {
         in_loop(
             job,
             &[
@@ -119,8 +120,8 @@ pub(crate) fn finetune(job: &mut Story, batch: u64) -> Option<()> {
         let results = forward(job, &model, tokens)?;
         let gradients = differentiate(job, backward, &model, results, tokens)?;
         if step == 0 {
-            let moments = weights().flat_map(|size| [size; 2]);
-            moments.into_iter().try_for_each(|size| job.alloc(state, size).map(drop))?;
+            let moments = weights().flat_map(|size| [(mean, size), (variance, size)]);
+            moments.into_iter().try_for_each(|(line, size)| job.alloc(line, size).map(drop))?;
         }
         let roots: Option<Vec<_>> = weights().map(|size| job.alloc(update, size)).collect();
         job.free(roots?.into_iter().chain(gradients).chain([ids]));

@@ -3,13 +3,15 @@
 
 mod analysis;
 mod caveats;
+mod peers;
 pub(crate) mod verdict;
 
 pub(crate) use analysis::{Analysis, Who};
 pub(crate) use caveats::{Caveat, Loss};
+pub(crate) use peers::Peer;
 
 use crate::findings::{self, Evidence, Finding, Kind, Location, fixes, host_contention};
-use crate::whatif::WhatIf;
+use crate::whatif::{self, WhatIf};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -27,6 +29,8 @@ pub(crate) struct Diagnosis<'a> {
     pub evidence: Vec<Evidence<'a>>,
     /// The allocator that the verdict is about.
     pub subject: Option<usize>,
+    /// Those like the subject, if it failed.
+    pub peers: Vec<Peer>,
     pub concerns: Vec<Concern>,
     pub replays: Vec<(usize, WhatIf)>,
     pub caveats: Vec<Caveat>,
@@ -49,6 +53,8 @@ pub(crate) struct Concern {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Fixes {
     Replayed,
+    /// Settings are replayed for the subject too, even if no finding asks for them.
+    Explored,
     Untested,
 }
 
@@ -56,7 +62,11 @@ pub(crate) fn diagnose<'a>(analysis: &'a Analysis, wanted: Fixes) -> Diagnosis<'
     let evidence: Vec<Evidence> = (analysis.parts.par_iter())
         .flat_map_iter(|(recording, timeline)| Evidence::gather(recording, timeline))
         .collect();
-    let detected: Vec<_> = evidence.par_iter().map(findings::detect).collect();
+    let mut detected: Vec<_> = evidence.par_iter().map(findings::detect).collect();
+    // Where one rank ran out of memory, that is why the others ended with an error.
+    if evidence.iter().any(|each| each.fatal().is_some()) {
+        detected.iter_mut().for_each(|findings| findings.retain(|finding| !finding.suspected));
+    }
 
     // Whoever failed first comes first: the others may only have followed.
     let mut order: Vec<usize> = (0..evidence.len()).collect();
@@ -67,8 +77,8 @@ pub(crate) fn diagnose<'a>(analysis: &'a Analysis, wanted: Fixes) -> Diagnosis<'
         (failed.is_none(), failed, Reverse(severity), Reverse(size))
     });
     let mut concerns = merge(analysis, &evidence, &order, detected);
-    let replays = match wanted {
-        Fixes::Replayed => replay(&evidence, &mut concerns),
+    let mut replays = match wanted {
+        Fixes::Replayed | Fixes::Explored => replay(&evidence, &mut concerns),
         Fixes::Untested => Vec::new(),
     };
     concerns.iter_mut().for_each(|concern| fixes::leave_untested(&mut concern.finding));
@@ -76,9 +86,18 @@ pub(crate) fn diagnose<'a>(analysis: &'a Analysis, wanted: Fixes) -> Diagnosis<'
     concerns.sort_by_key(|concern| Reverse(concern.finding.severity));
 
     let subject = order.first().copied();
+    let caveats = caveats::caveats(analysis, replays.first().map(|(_, what_if)| what_if));
+    let unasked =
+        |index: &usize| wanted == Fixes::Explored && replays.iter().all(|it| it.0 != *index);
+    if let Some(index) = subject.filter(unasked) {
+        let Evidence { recording, timeline, history, .. } = evidence[index];
+        let what_if = whatif::search(recording, timeline, history, &whatif::Options::default());
+        replays.extend(what_if.ok().map(|what_if| (index, what_if)));
+    }
     Diagnosis {
         verdict: Verdict::new(analysis, subject.map(|index| &evidence[index]), &concerns),
-        caveats: caveats::caveats(analysis, replays.first().map(|(_, what_if)| what_if)),
+        caveats,
+        peers: subject.map_or(Vec::new(), |index| peers::peers(&evidence, index)),
         evidence,
         subject,
         concerns,

@@ -1,9 +1,11 @@
 //! The job needs more memory than there is, or nearly so.
 
 use super::culprits::{Culprit, Role, Share, rank};
-use super::evidence::{Aftermath, Shortfall};
 use super::fixes::{Action, Fix};
+use super::shortfall::{Aftermath, Shortfall};
+use super::situation::Situation;
 use super::{Evidence, Finding, Severity};
+use crate::program::{Category, Split};
 use crate::timeline::Moment;
 use crate::units::ratio;
 
@@ -23,17 +25,19 @@ pub(crate) enum Capacity {
     },
     /// Only PyTorch's segments were recorded.
     TensorsUnseen,
-    Full {
-        room: Option<u64>,
-        /// The request's size, where it is more than all that was in use.
-        dominant_request: Option<u64>,
-        idle: u64,
-        layout_unknown: u64,
+    Full(Box<Full>),
+    /// No request was seen to fail, but the job ended with an error on a full GPU.
+    EndedFull {
+        free: u64,
     },
     Tight {
         in_use: u64,
         room: u64,
         peaks_rise: bool,
+    },
+    /// The job tried batch sizes until one fitted.
+    Search {
+        ooms: u64,
     },
     /// A library asked for workspaces that it could do without.
     Probes {
@@ -47,13 +51,44 @@ pub(crate) enum Capacity {
     },
 }
 
+#[derive(Debug, Clone)]
+pub(crate) struct Full {
+    pub room: Option<u64>,
+    pub split: Split,
+    pub situation: Situation,
+    /// What the whole step needs, where that could be foreseen.
+    pub needed: Option<u64>,
+    /// The optimizer's whole state, where the job died while making it.
+    pub optimizer: Option<u64>,
+    /// The category that the first culprit holds most of, and how much.
+    pub held: Option<(Category, u64)>,
+    /// The request's size, where it is more than all that was in use.
+    pub dominant_request: Option<u64>,
+    pub idle: u64,
+    pub layout_unknown: u64,
+}
+
+impl Full {
+    /// Parameters, gradients and optimizer state, once whole.
+    pub fn state(&self) -> u64 {
+        let to_come =
+            self.optimizer.unwrap_or(0).saturating_sub(self.split.of(Category::Optimizer));
+        self.split.sum(Category::is_state).saturating_add(to_come)
+    }
+
+    /// Whether no batch size can fit.
+    pub fn state_exceeds_room(&self) -> bool {
+        self.room.is_some_and(|room| self.state() > room)
+    }
+}
+
 pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
     match evidence.shortfall.as_ref().map(|shortfall| (shortfall, shortfall.aftermath)) {
         Some((shortfall, Aftermath::Fatal)) => Some(shortage(evidence, shortfall, Severity::High)),
         Some((shortfall, Aftermath::Caught)) => {
             Some(shortage(evidence, shortfall, Severity::Medium))
         }
-        _ => near_miss(evidence),
+        _ => ended_full(evidence).or_else(|| near_miss(evidence)),
     }
 }
 
@@ -80,17 +115,23 @@ fn shortage(evidence: &Evidence, shortfall: &Shortfall, severity: Severity) -> F
         return finding;
     }
     let in_use = ledger.live + ledger.rounding + direct;
-    let cause = Capacity::Full {
+    let mut culprits = holders(evidence, &shortfall.moment);
+    let full = Full {
         room,
+        split: shortfall.split,
+        situation: shortfall.situation,
+        needed: shortfall.need.foreseen.map(|more| in_use.saturating_add(more)),
+        optimizer: shortfall.need.optimizer,
+        held: culprits.first().and_then(|first| main_category(evidence, &shortfall.moment, first)),
         dominant_request: (size > in_use).then_some(size),
         idle: ledger.pinned + ledger.releasable,
         layout_unknown: ledger.unknown,
     };
-    let mut finding = Finding::new(evidence, cause, severity, in_use);
-    finding.culprits = holders(evidence, &shortfall.moment);
     if size > in_use {
-        finding.culprits.insert(0, request);
+        culprits.insert(0, request);
     }
+    let mut finding = Finding::new(evidence, Capacity::Full(full.into()), severity, in_use);
+    finding.culprits = culprits;
     finding.fixes = vec![Fix::advice(Action::UseLess), Fix::settings()];
     finding
 }
@@ -107,8 +148,33 @@ fn holders(evidence: &Evidence, moment: &Moment) -> Vec<Culprit> {
     }
 }
 
+fn main_category(evidence: &Evidence, moment: &Moment, of: &Culprit) -> Option<(Category, u64)> {
+    let mut split = Split::default();
+    for block in moment.live().filter(|block| of.stacks.contains(&block.tensor.stack)) {
+        split.add(evidence.program.category(&block.tensor), block.tensor.requested);
+    }
+    split.iter().max_by_key(|&(_, bytes)| bytes)
+}
+
+fn ended_full(evidence: &Evidence) -> Option<Finding> {
+    let ending = evidence.crash()?;
+    let (cause, ledger) = (Capacity::EndedFull { free: ending.scarce()? }, &ending.ledger);
+    let in_use = ledger.live + ledger.rounding + own_direct(evidence, ledger.direct);
+    let mut finding = Finding::suspect(evidence, cause, in_use);
+    finding.culprits = holders(evidence, &evidence.at_last_request);
+    finding.fixes.push(Fix::advice(Action::LeaveRoom));
+    Some(finding)
+}
+
 fn near_miss(evidence: &Evidence) -> Option<Finding> {
     let history = evidence.history;
+    if evidence.searched {
+        let cause = Capacity::Search { ooms: history.ooms.count };
+        let mut finding = Finding::new(evidence, cause, Severity::Low, 0);
+        let requests = history.ooms.kept.iter().map(|oom| oom.request());
+        finding.culprits = rank(evidence.timeline, Role::AskedFor, requests);
+        return Some(finding);
+    }
     let peak = history.fatal_or_peak();
     let (ledger, direct) = (history.ledger(peak), own_direct(evidence, peak.direct));
     let in_use = peak.counters.active() + direct;
@@ -120,7 +186,7 @@ fn near_miss(evidence: &Evidence) -> Option<Finding> {
     let cause = match (tight, history.ooms.kept.last(), history.retries.count) {
         (Some(room), ..) => Capacity::Tight { in_use, room, peaks_rise },
         (_, Some(last), _) => {
-            Capacity::Probes { in_use, ooms: history.ooms.count, last_size: last.event.size }
+            Capacity::Probes { in_use, ooms: history.ooms.count, last_size: last.request().size }
         }
         (.., 0) => return None,
         (.., times) => Capacity::Retries { in_use, times },

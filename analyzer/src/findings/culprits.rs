@@ -1,7 +1,10 @@
 //! Adds up bytes by the line of the user's code that caused them.
 
-use crate::timeline::{BlockView, CallSite, Load, Timeline, sites};
+use crate::input::facts::Request;
+use crate::program::frameworks;
+use crate::timeline::{BlockView, CallSite, Load, Moment, Timeline, sites};
 use ingcap::{Event, Frame, StackId, StringId};
+use rustc_hash::FxHashSet;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -9,6 +12,9 @@ use std::collections::BTreeMap;
 const LISTED: usize = 5;
 /// A culprit this many times smaller than the first would only distract.
 const NEGLIGIBLE: u64 = 100;
+/// Enough call sites to compare runs or ranks by.
+const SITES: usize = 256;
+const LIBRARY_LINES: usize = 3;
 
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Culprit {
@@ -18,10 +24,24 @@ pub(crate) struct Culprit {
     pub role: Role,
     /// The file name of the native library that made the calls.
     pub library: Option<String>,
+    /// The name that the library's users know it by.
+    pub package: Option<String>,
     /// Innermost first. Where several stacks share the user's lines, the heaviest.
     pub stack: Vec<Place>,
     /// The index in `stack` of the line to blame.
     pub blamed: Option<usize>,
+    /// Where the line to blame only calls a library: the library's lines that hold most.
+    pub library_lines: Vec<LibraryLine>,
+    /// All the stacks behind `bytes`.
+    #[serde(skip)]
+    pub stacks: FxHashSet<StackId>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct LibraryLine {
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub place: Place,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -47,6 +67,10 @@ pub(crate) enum Role {
     FreedAtOnce,
     IdleInSegments,
     SlowestCalls,
+    LastCall,
+    Context,
+    Nearest,
+    SameSize,
 }
 
 /// What tells one call site from another at a glance. Files are without their folders.
@@ -85,18 +109,30 @@ impl From<&Event> for Share {
     }
 }
 
+impl From<Request> for Share {
+    fn from(request: Request) -> Self {
+        Self { library: request.library, ..Self::one(request.stack, request.size) }
+    }
+}
+
 impl From<(&CallSite, &Load)> for Share {
     fn from((site, load): (&CallSite, &Load)) -> Self {
         Self { stack: site.stack, library: site.library, bytes: load.bytes, count: load.calls }
     }
 }
 
+impl From<&Frame<'_>> for Place {
+    fn from(frame: &Frame) -> Self {
+        Self { file: frame.file.into(), line: frame.line, function: frame.function.into() }
+    }
+}
+
 impl Culprit {
     pub fn new(timeline: &Timeline, role: Role, share: Share) -> Self {
         let frames = timeline.frames(share.stack);
-        let place =
-            |f: &Frame| Place { file: f.file.into(), line: f.line, function: f.function.into() };
-        let library = timeline.symbols.string(share.library).rsplit('/').next();
+        let path = timeline.symbols.string(share.library);
+        let library = path.rsplit('/').next();
+        let inner = library_line(&frames);
         Self {
             bytes: share.bytes,
             count: share.count,
@@ -104,8 +140,13 @@ impl Culprit {
             library: library
                 .filter(|name| !name.is_empty())
                 .map(|name| sites::library_name(name).to_owned()),
+            package: frameworks::package(path).map(|package| package.name.to_owned()),
             blamed: sites::blamed(&frames),
-            stack: frames.iter().map(place).collect(),
+            stack: frames.iter().map(Place::from).collect(),
+            library_lines: Vec::from_iter(
+                inner.map(|frame| LibraryLine { bytes: share.bytes, place: Place::from(&frame) }),
+            ),
+            stacks: FxHashSet::from_iter([share.stack]),
         }
     }
 
@@ -126,12 +167,18 @@ impl Culprit {
         let line = lines.next();
         // A comprehension is called from its own line.
         let caller = lines.find(|caller| Some(caller) != line.as_ref());
-        Location { line, caller, library: self.library.clone() }
+        Location { line, caller, library: self.package.clone().or(self.library.clone()) }
     }
 }
 
+/// The innermost line of a model or a library below the user's own.
+fn library_line<'a>(frames: &[Frame<'a>]) -> Option<Frame<'a>> {
+    let inner = &frames[..sites::blamed(frames)?];
+    inner.iter().find(|frame| !frameworks::is_plumbing(frame.file)).copied()
+}
+
 /// Merges the shares whose stacks pass through the same lines of the user's code. Largest first.
-pub(crate) fn by_line(
+fn by_line(
     timeline: &Timeline,
     role: Role,
     shares: impl IntoIterator<Item = impl Into<Share>>,
@@ -150,17 +197,44 @@ pub(crate) fn by_line(
     }
     let mut shares: Vec<Share> = by_stack.into_values().collect();
     shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
-    let mut by_lines = BTreeMap::new();
+    let mut by_lines: BTreeMap<_, Vec<Share>> = BTreeMap::new();
     for share in shares {
-        let key = (
-            sites::own_lines(timeline.frames(share.stack)),
-            timeline.symbols.string(share.library),
-        );
-        by_lines.entry(key).and_modify(|total| add(total, &share)).or_insert(share);
+        let lines = sites::own_lines(timeline.frames(share.stack));
+        by_lines.entry((lines, timeline.symbols.string(share.library))).or_default().push(share);
     }
-    let mut shares: Vec<Share> = by_lines.into_values().collect();
-    shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
-    shares.into_iter().take(most).map(|share| Culprit::new(timeline, role, share)).collect()
+    let total = |group: &[Share]| {
+        let mut total = group[0];
+        group[1..].iter().for_each(|share| add(&mut total, share));
+        total
+    };
+    let mut groups: Vec<Vec<Share>> = by_lines.into_values().collect();
+    groups.sort_by_cached_key(|group| std::cmp::Reverse(total(group).bytes));
+    let culprit = |group: &Vec<Share>| Culprit {
+        library_lines: library_lines(timeline, group),
+        stacks: group.iter().map(|share| share.stack).collect(),
+        ..Culprit::new(timeline, role, total(group))
+    };
+    groups.iter().take(most).map(culprit).collect()
+}
+
+fn library_lines(timeline: &Timeline, shares: &[Share]) -> Vec<LibraryLine> {
+    let mut by_frame: BTreeMap<Frame, u64> = BTreeMap::new();
+    for share in shares {
+        if let Some(frame) = library_line(&timeline.frames(share.stack)) {
+            let bytes = by_frame.entry(frame).or_default();
+            *bytes = bytes.saturating_add(share.bytes);
+        }
+    }
+    let mut lines: Vec<_> = by_frame.into_iter().collect();
+    lines.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+    let line = |(frame, bytes): &(Frame, u64)| LibraryLine { bytes: *bytes, place: frame.into() };
+    lines.iter().take(LIBRARY_LINES).map(line).collect()
+}
+
+/// What was live, by line.
+pub(crate) fn live_sites(timeline: &Timeline, moment: &Moment) -> Vec<Culprit> {
+    let shares = moment.live().map(Share::from).chain(moment.direct.iter().map(Share::from));
+    by_line(timeline, Role::Live, shares, SITES)
 }
 
 /// The few culprits that a finding lists.

@@ -1,12 +1,15 @@
 //! The evidence about one allocator, gathered once for all detectors.
 
 use super::Severity;
-use crate::allocator::rules;
-use crate::allocator::settings::Settings;
+use super::ending::Ending;
+use super::provoked;
+use super::shortfall::{Aftermath, Shortfall, worst};
 use crate::input::recording::Recording;
-use crate::timeline::{Failure, History, Ledger, Moment, Process, Timeline, sites};
+use crate::program::{Program, StepKind};
+use crate::timeline::{History, Ledger, Moment, Process, Timeline};
 use crate::units::{self, GIB};
-use ingcap::{Event, Missing, Op};
+use ingcap::{Frame, Missing, StackId};
+use rayon::prelude::*;
 
 /// Every full GPU has some slack. An amount stands out from it at this share of the job's room,
 const LARGE_SHARE: f64 = 0.10;
@@ -23,6 +26,7 @@ pub(crate) struct Evidence<'a> {
     pub timeline: &'a Timeline,
     pub history: &'a History,
     pub process: &'a Process,
+    pub program: Program,
     /// At the fatal failure, else the peak.
     pub at_fatal_or_peak: Moment,
     /// At the fatal failure, else the end.
@@ -30,29 +34,13 @@ pub(crate) struct Evidence<'a> {
     /// At the fatal failure, else the last allocation.
     pub(super) at_last_request: Moment,
     pub(super) most_pending: Moment,
-    pub(super) shortfall: Option<Shortfall<'a>>,
+    pub shortfall: Option<Shortfall>,
+    /// The job's OOMs were its way of finding a batch size, and so are no shortfall.
+    pub searched: bool,
+    pub ending: Option<Ending>,
+    scale: u64,
     /// The count of allocations at each sample's end, which is a clock that ignores pauses.
     progress: Vec<u64>,
-}
-
-/// The worst moment at which a request met a full GPU.
-pub(super) struct Shortfall<'a> {
-    pub aftermath: Aftermath,
-    pub request: &'a Event,
-    pub moment: Moment,
-    pub ledger: Ledger,
-    /// What the driver was asked for: more than the tensor, where a segment is.
-    pub wanted: u64,
-    /// What the driver could still give, within the memory fraction.
-    pub available: Option<u64>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Aftermath {
-    Fatal,
-    Caught,
-    /// The allocator gave back its cache, and then got the memory.
-    Retried,
 }
 
 /// What the worst shortfall cost the job.
@@ -95,41 +83,58 @@ impl<'a> Evidence<'a> {
             })
             .collect();
         let mut moments = timeline.moments(recording, &wanted).into_iter();
-        let gather = |history: &'a History| {
-            let [at_fatal_or_peak, at_fatal_or_end, at_last_request, most_pending, shortfall] =
-                positions(history).map(|at| {
-                    let moment = at.and_then(|_| moments.next()).unwrap_or_default();
-                    // An OOM knows the totals that were stated right after it.
-                    let oom = history.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
-                    Moment {
-                        counters: oom.map_or(moment.counters, |oom| oom.mark.counters),
-                        ..moment
-                    }
-                });
-            let process = &timeline.processes[history.process];
-            let shortfall = worst(timeline, history).map(|(aftermath, failure)| {
-                Shortfall::new(history, process, aftermath, failure, shortfall)
-            });
-            let mut count = 0;
-            let progress = history.series.iter().map(|sample| {
-                count += sample.allocations;
-                count
-            });
-            let progress = progress.collect();
-            Evidence {
-                recording,
-                timeline,
-                history,
-                process,
-                at_fatal_or_peak,
-                at_fatal_or_end,
-                at_last_request,
-                most_pending,
-                shortfall,
-                progress,
-            }
+        let mut take = |history: &'a History| {
+            positions(history).map(|at| {
+                let moment = at.and_then(|_| moments.next()).unwrap_or_default();
+                // An OOM knows the totals that were stated right after it.
+                let oom = history.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
+                Moment { counters: oom.map_or(moment.counters, |oom| oom.mark.counters), ..moment }
+            })
         };
-        timeline.allocators.iter().map(gather).collect()
+        let all: Vec<_> = timeline.allocators.iter().map(|it| (it, take(it))).collect();
+        let new = |(history, moments)| Self::new(recording, timeline, history, moments);
+        all.into_par_iter().map(new).collect()
+    }
+
+    fn new(
+        recording: &'a Recording,
+        timeline: &'a Timeline,
+        history: &'a History,
+        [at_fatal_or_peak, at_fatal_or_end, at_last_request, most_pending, at_worst]: [Moment; 5],
+    ) -> Self {
+        let process = &timeline.processes[history.process];
+        let program = Program::read(recording, timeline, history);
+        let searched = provoked::is_search(timeline, history, process, &program);
+        let shortfall = worst(timeline, history)
+            .filter(|(_, failure)| {
+                !searched
+                    || history.refusals.kept.iter().any(|call| call.mark.at == failure.mark.at)
+            })
+            .map(|worst| Shortfall::new(history, process, &program, worst, at_worst));
+        let progress = history.series.iter().scan(0, |count, sample| {
+            *count += sample.allocations;
+            Some(*count)
+        });
+        let mut evidence = Self {
+            recording,
+            timeline,
+            history,
+            process,
+            program,
+            at_fatal_or_peak,
+            at_fatal_or_end,
+            at_last_request,
+            most_pending,
+            shortfall,
+            searched,
+            ending: Ending::read(recording, timeline, history, process),
+            scale: 0,
+            progress: progress.collect(),
+        };
+        let ledger = evidence.ledger();
+        evidence.scale = (ledger.reserved() + ledger.free.unwrap_or(0))
+            .max(history.peak_reserved.counters.reserved);
+        evidence
     }
 
     /// How many of the run's allocations came before a time, from 0 to 1.
@@ -157,7 +162,20 @@ impl<'a> Evidence<'a> {
         Some(started.saturating_add(self.history.fatal()?.mark.at.time_ns))
     }
 
-    pub(super) fn fatal(&self) -> Option<&Shortfall<'a>> {
+    pub(super) fn outermost_first(&self, stack: StackId) -> Vec<Frame<'a>> {
+        self.timeline.frames(stack).into_iter().rev().collect()
+    }
+
+    pub fn runs_a_model(&self) -> bool {
+        self.program.steps().iter().any(|step| step.kind != StepKind::Loop)
+    }
+
+    /// How the job ended, if it failed by itself and no request was seen to.
+    pub(super) fn crash(&self) -> Option<&Ending> {
+        self.ending.as_ref().filter(|ending| ending.crashed)
+    }
+
+    pub fn fatal(&self) -> Option<&Shortfall> {
         self.shortfall.as_ref().filter(|shortfall| shortfall.aftermath == Aftermath::Fatal)
     }
 
@@ -173,9 +191,7 @@ impl<'a> Evidence<'a> {
 
     /// The size against which an amount is large or small: the most that the job could have used.
     pub(super) fn scale(&self) -> u64 {
-        let ledger = self.ledger();
-        (ledger.reserved() + ledger.free.unwrap_or(0))
-            .max(self.history.peak_reserved.counters.reserved)
+        self.scale
     }
 
     /// Whether an amount is more than the slack that every full GPU has.
@@ -184,7 +200,8 @@ impl<'a> Evidence<'a> {
         share >= LARGE_SHARE || (share >= NOTABLE_SHARE && amount >= NOTABLE_BYTES)
     }
 
-    /// The severity of a cause that held `amount` at the shortfall, if it is worth a finding.
+    /// The severity of a cause that held `amount` at the shortfall, if it is worth a finding. It is
+    /// high only if the step could have been finished without it.
     pub(super) fn severity_of(&self, amount: u64) -> Option<Severity> {
         let shortfall = self.shortfall.as_ref().filter(|_| self.is_material(amount))?;
         match (shortfall.aftermath, shortfall.would_fit_with(amount)) {
@@ -213,60 +230,4 @@ impl<'a> Evidence<'a> {
             Aftermath::Retried => Consequence::Retried { times: self.history.retries.count },
         }
     }
-}
-
-impl<'a> Shortfall<'a> {
-    fn new(
-        history: &History,
-        process: &Process,
-        aftermath: Aftermath,
-        failure: &'a Failure,
-        moment: Moment,
-    ) -> Self {
-        let (request, ledger) = (&failure.event, history.ledger(&failure.mark));
-        let mut wanted = request.size;
-        let mut available = ledger.free;
-        if !request.op.is_call() {
-            let settings = Settings::recorded(
-                process.settings.iter().map(|(_, text)| text.as_str()),
-                &process.info.torch,
-            );
-            wanted = rules::segment_size(request.size, &settings);
-            if let Some(cap) = history.cap_bytes() {
-                available =
-                    Some(cap.saturating_sub(ledger.reserved()).min(available.unwrap_or(u64::MAX)));
-            }
-        }
-        Self { aftermath, request, moment, ledger, wanted, available }
-    }
-
-    pub fn would_fit_with(&self, amount: u64) -> bool {
-        amount + self.available.unwrap_or(0) >= self.request.size
-    }
-
-    /// Whether the request was PyTorch's, and so could have been served from its cache.
-    pub fn is_tensor(&self) -> bool {
-        !self.request.op.is_call()
-    }
-}
-
-fn worst<'a>(timeline: &Timeline, history: &'a History) -> Option<(Aftermath, &'a Failure)> {
-    // cuDNN asks for workspaces that it can do without, and catches the failure itself.
-    let is_probe = |oom: &Failure| {
-        let innermost = timeline.symbols.frames(oom.event.stack).next();
-        oom.retried_in_place && innermost.is_some_and(|frame| sites::is_library(frame.file))
-    };
-    let caught = || {
-        history
-            .failures()
-            .filter(|failure| !is_probe(failure))
-            .max_by_key(|failure| failure.mark.at)
-    };
-    let retried = || {
-        let served = |retry: &&Failure| !matches!(retry.event.op, Op::Oom | Op::Unknown);
-        history.retries.kept.iter().filter(served).max_by_key(|retry| retry.mark.counters.active())
-    };
-    (history.fatal().map(|failure| (Aftermath::Fatal, failure)))
-        .or_else(|| caught().map(|failure| (Aftermath::Caught, failure)))
-        .or_else(|| retried().map(|failure| (Aftermath::Retried, failure)))
 }

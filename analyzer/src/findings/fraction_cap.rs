@@ -1,8 +1,8 @@
 //! The job's own memory fraction refused what the GPU could have given.
 
 use super::culprits::{Role, rank};
-use super::evidence::Aftermath;
 use super::fixes::{Action, Fix};
+use super::shortfall::Aftermath;
 use super::{Evidence, Finding, Severity};
 use crate::units::MIB;
 use crate::whatif::Change;
@@ -34,8 +34,9 @@ pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
     if !refused_by_cap {
         return None;
     }
-    let severity =
-        if shortfall.aftermath == Aftermath::Fatal { Severity::High } else { Severity::Medium };
+    let idle = shortfall.ledger.pinned + shortfall.ledger.releasable;
+    let decisive = shortfall.aftermath == Aftermath::Fatal && free + idle >= shortfall.need.more;
+    let severity = if decisive { Severity::High } else { Severity::Medium };
     let cause = FractionCap { cap, fraction: history.cap.and_then(|cap| cap.fraction), reserved };
     let mut finding = Finding::new(evidence, cause, severity, free);
     finding.culprits = rank(evidence.timeline, Role::Live, shortfall.moment.live());

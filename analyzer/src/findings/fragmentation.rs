@@ -1,13 +1,13 @@
 //! Enough memory was idle, but in pieces that were each too small.
 
 use super::culprits::{Culprit, Role, Share, rank};
-use super::evidence::{Aftermath, Shortfall};
 use super::fixes::{Action, Fix};
+use super::shortfall::{Aftermath, Shortfall};
 use super::{Evidence, Finding, stream_pools};
-use crate::timeline::{BlockView, History, Mark, SegmentView};
+use crate::timeline::{BlockView, History, Mark, SegmentView, State};
 use ingcap::Op;
 
-/// Healthy jobs keep a few percent of their cache pinned, so a smaller share has no onset.
+/// Healthy jobs keep a few percent of their cache pinned, so a smaller share explains nothing.
 const ORDINARY_SHARE: f64 = 0.05;
 /// It began when pinned memory first stayed above one part in this many of its final size.
 const ONSET: u64 = 10;
@@ -59,7 +59,7 @@ fn in_older_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Findi
 
 fn in_known_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Finding> {
     let Shortfall { request, moment, .. } = shortfall;
-    let segments = || moment.segments.iter().filter(|view| view.segment.pool == request.pool);
+    let segments = || fragmented(shortfall);
     let idle: u64 = segments().map(|view| stranded(shortfall, view)).sum();
     let largest_usable = moment.largest_usable(request);
     let withheld = largest_usable >= request.size;
@@ -72,6 +72,11 @@ fn in_known_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Findi
     let rounding =
         Some(shortfall.ledger.rounding).filter(|&lost| evidence.is_material(lost)).unwrap_or(0);
     let severity = evidence.severity_of(idle + rounding)?;
+    if shortfall.aftermath == Aftermath::Fatal
+        && ((idle + rounding) as f64) < shortfall.step_bytes() as f64 * ORDINARY_SHARE
+    {
+        return None;
+    }
     let widest_hole = moment.largest_hole(|view| view.segment.pool == request.pool);
     let mostly_pinned = segments().map(|view| view.pinned).sum::<u64>() * 2 >= idle;
     let source = match (rounding > idle, mostly_pinned) {
@@ -103,6 +108,24 @@ fn in_known_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Findi
         }
     }
     Some(finding)
+}
+
+/// The segments of the request's pool, but for those that are held by their private pool alone or
+/// only by pending frees, which are causes of their own.
+fn fragmented<'a>(shortfall: &'a Shortfall) -> impl Iterator<Item = &'a SegmentView> {
+    shortfall.moment.segments.iter().filter(|view| {
+        let has = |state| view.used().any(|block| block.state == state);
+        view.segment.pool == shortfall.request.pool
+            && (has(State::Live) || !(view.kind.private || has(State::Pending)))
+    })
+}
+
+impl Evidence<'_> {
+    /// The pins behind a finding of fragmentation, each with the bytes that it strands.
+    #[allow(dead_code)]
+    pub fn pins(&self) -> impl Iterator<Item = (&BlockView, u64)> {
+        pins(self.shortfall.iter().flat_map(fragmented))
+    }
 }
 
 /// A segment's idle bytes that did not help. Before a retry, even releasable ones did not.

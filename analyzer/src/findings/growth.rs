@@ -1,15 +1,18 @@
 //! Finds the sites whose memory piles up for as long as the job runs, which `leak` and
 //! `outside_allocator` both look for.
 
+use super::Evidence;
 use super::culprits::Share;
-use super::evidence::{Aftermath, Evidence};
-use crate::timeline::{Moment, Site, resident};
+use super::piles::Judge;
+use super::shortfall::Aftermath;
+use crate::program::{Category, Phase};
+use crate::timeline::{BlockView, Moment, resident};
 use crate::units::{self, SECOND};
-use ingcap::{Frame, Missing, StackId, StringId};
+use ingcap::{Missing, StackId, StringId};
 use std::collections::BTreeMap;
 
 /// Fewer allocations than this make no trend.
-const MIN_BLOCKS: usize = 8;
+pub(super) const MIN_BLOCKS: usize = 8;
 /// Steady growth puts allocations in each of this many stretches of its life,
 const STRETCHES: usize = 4;
 /// and at least this part of an even share in each, which leaves room for uneven steps.
@@ -22,28 +25,8 @@ const SILENT_SHARE: f64 = 0.03;
 const SETUP_SHARE: f64 = 0.3;
 /// The time left is judged by the peaks from this far into the run.
 const RECENT_FROM: f64 = 0.9;
-/// Building a structure makes few temporaries: under this many allocations for each one kept.
-const MADE_PER_KEPT: f64 = 1.5;
-/// A site in a loop over layers runs at least this many times as often as one outside it.
-const LAYER_LOOP: u64 = 4;
-/// The first and last third of the growth, short of the very end, where a job winds down.
-const EARLY: (f64, f64) = (0.0, 0.33);
-const LATE: (f64, f64) = (0.67, 0.97);
-
-/// Calls that allocate much in one go and keep it, without being a loop of the user's:
-/// a forward or backward pass, building or loading a model, an optimizer's first step.
-const ONE_SHOT: [&str; 10] = [
-    "_wrapped_call_impl",
-    "_call_impl",
-    "backward",
-    "generate",
-    "__init__",
-    "_apply",
-    "from_pretrained",
-    "load",
-    "load_state_dict",
-    "_init_group",
-];
+/// Frees elsewhere may hide some of a pile, but the floor must rise by one part in this many of it.
+const SHOWS_IN_FLOOR: u64 = 4;
 
 /// Memory that has grown steadily and is still growing.
 #[derive(Default)]
@@ -53,8 +36,8 @@ pub(super) struct Growth {
     pub blocks: u64,
     pub first_ns: u64,
     /// The part of `bytes` that was allocated within the window.
-    recent_bytes: u64,
-    bytes_per_second: f64,
+    pub recent_bytes: u64,
+    pub bytes_per_second: f64,
     /// It was found at an OOM that the job caught, and no longer at the end.
     pub ended: bool,
 }
@@ -73,7 +56,8 @@ pub(crate) enum Outlook {
     },
 }
 
-/// The live allocations of one site, as times and sizes.
+/// The live allocations of one site, as times and sizes, oldest first.
+pub(super) type Blocks = [(u64, u64)];
 type Piles = BTreeMap<(StackId, StringId, u64), Vec<(u64, u64)>>;
 
 impl Growth {
@@ -92,8 +76,15 @@ impl Growth {
         // Without stacks, only equal sizes suggest a common origin.
         let stackless = evidence.timeline.lacks(evidence.history, Missing::Stacks)
             || evidence.timeline.symbols.count() == 0;
+        let pass_ns = cut_pass_ns(evidence, now);
+        let may_leak = |block: &&BlockView| {
+            let category = evidence.program.category(&block.tensor);
+            (stackless || block.tensor.stack != StackId::NONE)
+                && block.tensor.time_ns < pass_ns
+                && !matches!(category, Category::Parameters | Category::Optimizer)
+        };
         let mut piles = Piles::new();
-        for block in now.live().filter(|block| stackless || block.tensor.stack != StackId::NONE) {
+        for block in now.live().filter(may_leak) {
             let key = (
                 block.tensor.stack,
                 StringId::NONE,
@@ -101,13 +92,12 @@ impl Growth {
             );
             piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
         }
-        let growth = Self::among(evidence, now, piles, |stack, blocks| {
-            !is_turned_over(evidence, now, stack, blocks)
-                && !is_built_at_once(evidence, now, blocks)
-                && outlives_its_call(evidence, now, stack, blocks)
+        let judge = Judge::new(evidence, now);
+        let growth = Self::among(evidence, piles, |stack, blocks, older| {
+            judge.grows_by_steps(stack, blocks, older) || judge.grows_steadily(stack, blocks)
         });
         let first_ns = growth.first_ns.max(evidence.timeline.start_ns);
-        if growth.bytes > 0 && floor_rise(evidence, now, first_ns) >= growth.recent_bytes / 4 {
+        if growth.bytes > 0 && judge.floor_rise(first_ns) >= growth.recent_bytes / SHOWS_IN_FLOOR {
             growth
         } else {
             Self::default()
@@ -122,30 +112,30 @@ impl Growth {
                 .or_default()
                 .push((call.time_ns, resident(call)));
         }
-        Self::among(evidence, &evidence.at_last_request, piles, |_, times| {
-            evidence.progress(times[times.len() - 1].0) - evidence.progress(times[0].0)
-                >= SETUP_SHARE
+        Self::among(evidence, piles, |_, calls, _| {
+            let span =
+                || evidence.progress(calls[calls.len() - 1].0) - evidence.progress(calls[0].0);
+            calls.len() >= MIN_BLOCKS
+                && keeps_growing(evidence, &evidence.at_last_request, calls)
+                && span() >= SETUP_SHARE
         })
     }
 
+    /// `grows` is given a pile's blocks from within the window, and the count of older ones.
     fn among(
         evidence: &Evidence,
-        now: &Moment,
         piles: Piles,
-        is_suspect: impl Fn(StackId, &[(u64, u64)]) -> bool,
+        grows: impl Fn(StackId, &Blocks, usize) -> bool,
     ) -> Self {
         let mut growth = Self { first_ns: u64::MAX, ..Self::default() };
         for ((stack, library, _), mut all) in piles {
             all.sort_unstable();
             let recent =
                 &all[all.partition_point(|(time_ns, _)| *time_ns < evidence.timeline.start_ns)..];
-            if recent.len() < MIN_BLOCKS
-                || !keeps_growing(evidence, now, recent)
-                || !is_suspect(stack, recent)
-            {
+            if recent.is_empty() || !grows(stack, recent, all.len() - recent.len()) {
                 continue;
             }
-            let sum = |blocks: &[(u64, u64)]| blocks.iter().map(|(_, size)| size).sum::<u64>();
+            let sum = |blocks: &Blocks| blocks.iter().map(|(_, size)| size).sum::<u64>();
             let (first_ns, last_ns) = (recent[0].0, recent[recent.len() - 1].0);
             growth.bytes_per_second +=
                 units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
@@ -187,9 +177,17 @@ impl Growth {
     }
 }
 
+/// When the call of the model began that a failure cut short. Its tensors had no chance to be freed.
+fn cut_pass_ns(evidence: &Evidence, now: &Moment) -> u64 {
+    let failed = evidence.shortfall.as_ref().is_some_and(|it| it.moment.at == now.at);
+    let passes = evidence.program.locate(now.at).step.into_iter().flat_map(|step| &step.passes);
+    let mut calls = passes.filter(|pass| matches!(pass.phase, Phase::Forward | Phase::Inference));
+    calls.rfind(|pass| failed && pass.start <= now.at).map_or(u64::MAX, |pass| pass.start.time_ns)
+}
+
 /// Whether a pile is still growing, or grew for most of a run that then ran out of memory, as when
 /// training leaks and evaluation fails.
-fn keeps_growing(evidence: &Evidence, now: &Moment, blocks: &[(u64, u64)]) -> bool {
+pub(super) fn keeps_growing(evidence: &Evidence, now: &Moment, blocks: &Blocks) -> bool {
     let (first_ns, last_ns) = (blocks[0].0, blocks[blocks.len() - 1].0);
     let most_of_the_run = evidence.progress(last_ns) - evidence.progress(first_ns) >= 0.5;
     is_steady(evidence, now.at.time_ns, blocks)
@@ -198,7 +196,7 @@ fn keeps_growing(evidence: &Evidence, now: &Moment, blocks: &[(u64, u64)]) -> bo
 
 /// Whether allocations are spread evenly from the first of them until a time. Warm-up has
 /// stopped, and in a pool with turnover the old are few.
-fn is_steady(evidence: &Evidence, until_ns: u64, blocks: &[(u64, u64)]) -> bool {
+fn is_steady(evidence: &Evidence, until_ns: u64, blocks: &Blocks) -> bool {
     let (first, now) = (evidence.progress(blocks[0].0), evidence.progress(until_ns));
     if now <= first {
         return false;
@@ -217,89 +215,7 @@ fn is_steady(evidence: &Evidence, until_ns: u64, blocks: &[(u64, u64)]) -> bool 
 }
 
 /// Allocations made in one burst count once.
-fn distinct_moments(blocks: &[(u64, u64)]) -> usize {
+fn distinct_moments(blocks: &Blocks) -> usize {
     let mean_gap = (blocks[blocks.len() - 1].0 - blocks[0].0) / blocks.len() as u64;
     1 + blocks.windows(2).filter(|pair| pair[1].0 - pair[0].0 >= mean_gap / 4).count()
-}
-
-/// Whether the site has already freed a tensor of about the pile's age, as it does where they are
-/// activations, a ring buffer, or a cache that is released now and then.
-fn is_turned_over(
-    evidence: &Evidence,
-    now: &Moment,
-    stack: StackId,
-    blocks: &[(u64, u64)],
-) -> bool {
-    let now_ns = now.at.time_ns;
-    let age = evidence.progress(now_ns) - evidence.progress(blocks[0].0);
-    let life = evidence.history.sites.get(&stack).map(|site| site.longest_life);
-    life.is_some_and(|life| {
-        life.freed_ns <= now_ns
-            && evidence.progress(life.freed_ns) - evidence.progress(life.born_ns) >= age / 2.0
-    })
-}
-
-/// Whether the pile took under a second in which little was freed: one structure being built.
-fn is_built_at_once(evidence: &Evidence, now: &Moment, blocks: &[(u64, u64)]) -> bool {
-    let (first_ns, now_ns) = (blocks[0].0, now.at.time_ns);
-    if !evidence.is_timed() || now_ns.saturating_sub(first_ns) >= SECOND {
-        return false;
-    }
-    let made = (evidence.progress(now_ns) - evidence.progress(first_ns))
-        * evidence.history.allocations as f64;
-    let kept = now.live().filter(|block| block.tensor.time_ns >= first_ns).count();
-    made < MADE_PER_KEPT * kept as f64
-}
-
-/// Tells a leak from what one forward pass, backward pass or model load holds.
-fn outlives_its_call(
-    evidence: &Evidence,
-    now: &Moment,
-    stack: StackId,
-    blocks: &[(u64, u64)],
-) -> bool {
-    let Some(site) = evidence.history.sites.get(&stack) else { return false };
-    let outermost_first =
-        |stack| -> Vec<Frame> { evidence.timeline.frames(stack).into_iter().rev().collect() };
-    let frames = outermost_first(stack);
-    // Only a call that the user's loop could be around counts: the outermost one of the list.
-    let Some(entry) = frames.iter().position(|frame| ONE_SHOT.contains(&frame.short_name())) else {
-        return true;
-    };
-    let (mut opener, mut most_calls, middle_ns) = (None::<&Site>, 0, blocks[blocks.len() / 2].0);
-    for (&other, record) in &evidence.history.sites {
-        if [stack, StackId::NONE].contains(&other) || record.calls == 0 {
-            continue;
-        }
-        if !outermost_first(other).starts_with(&frames[..entry]) {
-            // The program was outside the call while the pile grew.
-            if record.first_ns < middle_ns && record.last_ns > middle_ns {
-                return true;
-            }
-            continue;
-        }
-        most_calls = most_calls.max(record.calls);
-        if record.first_ns < site.first_ns {
-            opener = opener.into_iter().chain([record]).min_by_key(|s| (s.calls, s.first_ns));
-        }
-    }
-    // Whatever comes first in the call ran as often as the call was entered, unless it too is in a
-    // loop over layers. One pass through that keeps fewer tensors than the layers have weights.
-    let reentered = opener.is_some_and(|s| s.calls >= MIN_BLOCKS as u64 && s.last_ns > middle_ns);
-    let older = || now.live().filter(|block| block.tensor.time_ns < blocks[0].0).count();
-    reentered && (most_calls >= LAYER_LOOP * site.calls || blocks.len() > older())
-}
-
-/// How far the troughs of allocated memory rose, from the first third of the growth to the last.
-fn floor_rise(evidence: &Evidence, now: &Moment, first_ns: u64) -> u64 {
-    let (first, last) = (evidence.progress(first_ns), evidence.progress(now.at.time_ns));
-    let floor = |(from, to): (f64, f64)| {
-        let within = evidence.history.series.iter().filter(|sample| {
-            sample.start <= now.at
-                && (from..=to)
-                    .contains(&((evidence.progress(sample.end_ns) - first) / (last - first)))
-        });
-        within.filter(|sample| sample.allocations > 0).map(|sample| sample.min_allocated).min()
-    };
-    floor(LATE).zip(floor(EARLY)).map_or(0, |(late, early)| late.saturating_sub(early))
 }

@@ -6,6 +6,7 @@ use super::fixes::{Action, Fix};
 use super::{Evidence, Finding, Severity};
 use crate::timeline::{Process, Timeline};
 use crate::units::{SECOND, ratio};
+use ingcap::Op;
 use std::collections::BTreeMap;
 
 /// Any thread waits for less than this time, or this share of the run, on a quiet host.
@@ -23,6 +24,12 @@ pub(crate) enum HostContention {
         time: Time,
         rivals: Vec<Rivals>,
         host_stalls: Option<Stalls>,
+    },
+    /// CUDA refused to pin host memory.
+    PinnedMemory {
+        call: Op,
+        size: u64,
+        refusals: u64,
     },
     /// By the kernel, for lack of host memory.
     Killed {
@@ -56,6 +63,23 @@ pub(crate) struct Stalls {
 }
 
 pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
+    pinned_memory(evidence).or_else(|| cpu(evidence))
+}
+
+fn pinned_memory(evidence: &Evidence) -> Option<Finding> {
+    let refusals = &evidence.history.host_refusals;
+    let last = *refusals.kept.last()?;
+    let fatal = evidence.process.failed() && evidence.fatal().is_none();
+    let cause =
+        HostContention::PinnedMemory { call: last.op, size: last.size, refusals: refusals.count };
+    let mut finding =
+        Finding::new(evidence, cause, if fatal { Severity::High } else { Severity::Medium }, 0);
+    finding.culprits = vec![Culprit::new(evidence.timeline, Role::Refused, Share::from(last))];
+    finding.fixes.push(Fix::advice(Action::LessHostMemory));
+    Some(finding)
+}
+
+fn cpu(evidence: &Evidence) -> Option<Finding> {
     let history = evidence.history;
     // Waits belong to the process, so only its first device speaks of them.
     let first = evidence.timeline.allocators.iter().find(|a| a.process == history.process)?;

@@ -5,6 +5,7 @@ pub(crate) mod cache_starves_driver;
 pub(crate) mod capacity;
 pub(crate) mod churn;
 mod culprits;
+mod ending;
 mod evidence;
 pub(crate) mod fixes;
 pub(crate) mod fraction_cap;
@@ -13,19 +14,27 @@ pub(crate) mod growth;
 pub(crate) mod host_contention;
 pub(crate) mod leak;
 pub(crate) mod log;
+mod need;
 pub(crate) mod other_processes;
 pub(crate) mod outside_allocator;
 pub(crate) mod pending_frees;
+mod piles;
 pub(crate) mod private_pools;
+mod provoked;
+mod regrown;
 pub(crate) mod sawtooth;
+mod shortfall;
+pub(crate) mod situation;
+pub(crate) mod stale;
 pub(crate) mod stream_pools;
 #[cfg(test)]
 mod tests;
 mod weigh;
 
-pub(crate) use culprits::{Culprit, Location, Place, Role, Share, by_line};
+pub(crate) use culprits::{Culprit, Location, Place, Role, Share, live_sites};
 pub(crate) use evidence::{Consequence, Evidence};
 pub(crate) use fixes::Fix;
+pub(crate) use shortfall::Shortfall;
 pub(crate) use weigh::detect;
 
 use serde::Serialize;
@@ -126,6 +135,8 @@ pub(crate) struct Finding {
     /// Lines that took part without being to blame, such as those that created pinned segments.
     pub related: Vec<Culprit>,
     pub fixes: Vec<Fix>,
+    /// No request was seen to fail. The job ended with an error, and this is the likely reason.
+    pub suspected: bool,
     /// The memory piles up, so it would have used up any room.
     grows: bool,
 }
@@ -137,6 +148,10 @@ impl Finding {
             consequence: evidence.consequence(),
             ..Self::bare(cause.into(), severity, bytes)
         }
+    }
+
+    fn suspect(evidence: &Evidence, cause: impl Into<Cause>, bytes: u64) -> Self {
+        Self { suspected: true, ..Self::new(evidence, cause, Severity::Medium, bytes) }
     }
 
     /// A finding that concerns no allocator.
@@ -154,6 +169,7 @@ impl Finding {
             culprits: Vec::new(),
             related: Vec::new(),
             fixes: Vec::new(),
+            suspected: false,
             grows: false,
         }
     }
@@ -161,6 +177,11 @@ impl Finding {
     /// Where the first culprit is.
     pub fn line(&self) -> Option<Location> {
         self.culprits.first().map(Culprit::site)
+    }
+
+    /// Or else it costs time, or concerns the host.
+    fn takes_memory(&self) -> bool {
+        !matches!(self.kind, Kind::Churn | Kind::HostContention)
     }
 
     pub fn is_serious(&self) -> bool {

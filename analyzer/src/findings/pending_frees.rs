@@ -16,7 +16,11 @@ pub(crate) struct PendingFrees {
 
 pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
     let at_failure = evidence.fatal().and_then(|shortfall| {
-        Some((evidence.severity_of(shortfall.ledger.pending)?, &shortfall.moment))
+        let segments = shortfall.moment.segments.iter().filter(|view| !view.kind.private);
+        let unpinned = segments.filter(|view| view.used().all(|b| b.state == State::Pending));
+        let held = shortfall.ledger.pending + unpinned.map(|view| view.pinned).sum::<u64>();
+        let severity = evidence.severity_of(held).filter(|_| shortfall.ledger.pending > 0)?;
+        Some((severity, &shortfall.moment))
     });
     let (severity, moment) = at_failure.unwrap_or_else(|| {
         let share = ratio(evidence.most_pending.counters.pending, evidence.scale());

@@ -67,7 +67,12 @@ pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
     Some(finding)
 }
 
+/// Whether the collector frees a line's tensors in the end, which makes them no leak.
+pub(super) fn is_collected(evidence: &Evidence, stack: StackId) -> bool {
+    evidence.history.sites.get(&stack).is_some_and(|site| makes_piles(&site.collected))
+}
+
 /// One collection may just be the interpreter shutting down, and one tensor each time is no pile.
-pub(super) fn makes_piles(collected: &Batches) -> bool {
+fn makes_piles(collected: &Batches) -> bool {
     collected.count > 1 && collected.blocks >= 2 * collected.count
 }

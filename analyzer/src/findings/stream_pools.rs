@@ -18,7 +18,7 @@ pub(crate) struct StreamPools {
 
 pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
     let shortfall = evidence.shortfall.as_ref().filter(|shortfall| shortfall.is_tensor())?;
-    let request = shortfall.request;
+    let request = &shortfall.request;
     let (own, foreign): (Vec<&SegmentView>, Vec<_>) = (shortfall.moment.segments.iter())
         .filter(|view| view.segment.pool == request.pool && stranded(shortfall, view) > 0)
         .partition(|view| view.segment.stream == request.stream);

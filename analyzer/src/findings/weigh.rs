@@ -31,11 +31,13 @@ pub(crate) fn detect(evidence: &Evidence) -> Vec<Finding> {
 
 /// Plain shortage is what remains when nothing else explains the trouble.
 fn drop_explained_shortage(findings: &mut Vec<Finding>) {
-    let takes_memory =
-        |f: &&Finding| !matches!(f.kind, Kind::Capacity | Kind::Churn | Kind::HostContention);
+    let takes_memory = |f: &&Finding| f.takes_memory() && f.kind != Kind::Capacity;
     let explained = findings.iter().filter(takes_memory).map(|f| f.severity).max();
+    let suspected = findings.iter().filter(takes_memory).any(|f| f.suspected);
     findings.retain(|finding| match finding.cause {
         Cause::Capacity(Capacity::Retries { .. }) => explained.is_none(),
+        Cause::Capacity(Capacity::Search { .. }) => true,
+        Cause::Capacity(Capacity::EndedFull { .. }) => !suspected,
         Cause::Capacity(_) => explained < Some(finding.severity.max(Severity::Medium)),
         _ => true,
     });
@@ -57,8 +59,11 @@ fn order(findings: &mut [Finding]) {
     for finding in findings.iter_mut().filter(|finding| outgrown(finding)) {
         finding.severity = Severity::Medium;
     }
+    // What grows comes before what does not, since it would use up any room that was won.
     findings.sort_by_key(|f| {
-        (std::cmp::Reverse((f.severity, refuses(f), f.bytes)), f.kind == Kind::Capacity)
+        let fatal_growth = f.grows && f.severity == Severity::High;
+        let weight = (f.severity, refuses(f), fatal_growth, f.suspected, f.takes_memory(), f.bytes);
+        (std::cmp::Reverse(weight), f.kind == Kind::Capacity)
     });
 
     // Any of several causes may have been the last straw, but one under half the size only compounds.

@@ -1,70 +1,59 @@
 //! The report of `explain`, for people: the verdict, the line and the fix, then the evidence.
 
+mod finding;
+mod memory;
+mod ranks;
+
+pub(super) use finding::stack;
+
 use super::document::{Document, Tone};
 use super::processes;
-use super::table::Table;
-use crate::findings::{Culprit, Fix, Kind, Role, Severity};
+use super::wording::steps::capitalised;
+use crate::findings::{Finding, Kind, Role};
 use crate::report::allocator::AllocatorReport;
 use crate::report::explain::{Report, Reported, Status};
-use crate::report::ranks::Ranks;
-use crate::units::{bytes, count, counted, duration, percent, ratio};
+use crate::units::counted;
+use finding::Detail;
 
-const BAR_WIDTH: f64 = 30.0;
-/// Beyond this many allocators, only those in trouble or nearest to it are listed.
-const LISTED: usize = 16;
+/// The first screen has room for this many fixes.
+const FIRST_FIXES: usize = 2;
+/// Many ranks may each have findings of their own. This many are given in full, and as many in a line.
+const LISTED_FINDINGS: usize = 4;
 
-/// With `stacks`, each culprit's whole stack is shown.
+/// With `stacks`, every finding is given in full, with whole stacks.
 pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     let mut doc = Document::default();
+    let detail = Detail { who: report.allocators.len() > 1, stacks };
     let tone = match report.verdict.status {
         Status::Oom => Tone::Bad,
         Status::Warning => Tone::Warning,
-        Status::Healthy => Tone::Good,
-        Status::Empty => Tone::Plain,
+        Status::Healthy if report.verdict.is_conclusive() => Tone::Good,
+        Status::Healthy | Status::Empty => Tone::Plain,
     };
     doc.heading(tone, report.verdict.headline());
     doc.text(report.verdict.reason());
-    let (serious, minor): (Vec<_>, Vec<_>) =
-        report.findings.iter().partition(|r| r.finding.severity > Severity::Low);
     let subject = report.subject.map(|index| &report.allocators[index]);
-    if let Some(request) = subject.and_then(|allocator| allocator.failed_request.as_ref()) {
-        doc.field("Failed at", request.site.location());
-    }
-    if let Some(first) = serious.first().map(|reported| &reported.finding) {
-        let is_named = |culprit: &&Culprit| !culprit.stack.is_empty() || culprit.library.is_some();
-        if let Some(culprit) = first.culprits.first().filter(is_named) {
-            let only_holds = matches!(first.kind, Kind::Capacity | Kind::FractionCap)
-                && culprit.role == Role::Live;
-            doc.field(if only_holds { "Holds most" } else { "Look at" }, culprit.location());
-        }
-        first.fixes.iter().take(1).for_each(|first| fix(&mut doc, "Fix", first, false));
-    }
+    let cause = report.verdict.cause.as_ref();
+    subject.into_iter().for_each(|allocator| failure(&mut doc, allocator));
+    let given = cause.map_or(0, |cause| remedy(&mut doc, cause));
 
     if let Some(allocator) = subject {
-        ledger(&mut doc, allocator, !serious.is_empty());
+        memory::memory(&mut doc, allocator);
+        if cause.is_some_and(|cause| matches!(cause.kind, Kind::Fragmentation | Kind::StreamPools))
+        {
+            memory::layout(&mut doc, allocator);
+        }
+        if let Some(request) = &allocator.failed_request {
+            finding::show_stack(&mut doc, "Stack of the failed request", &request.site, detail);
+        }
     }
     if let Some(comparison) = &report.ranks {
-        ranks(&mut doc, comparison);
+        ranks::first_to_fail(&mut doc, comparison);
     }
-    if report.allocators.len() > 1 {
-        overview(&mut doc, &report.allocators);
+    if detail.who {
+        ranks::overview(&mut doc, report);
     }
-    for reported in &serious {
-        finding(&mut doc, reported, report.allocators.len() > 1, stacks);
-    }
-    if stacks {
-        minor
-            .iter()
-            .for_each(|reported| finding(&mut doc, reported, report.allocators.len() > 1, true));
-    } else if !minor.is_empty() {
-        doc.heading(Tone::Plain, "Worth knowing");
-        doc.bullets(
-            &minor
-                .iter()
-                .map(|reported| brief(reported, report.allocators.len() > 1))
-                .collect::<Vec<_>>(),
-        );
-    }
+    findings(&mut doc, &report.findings, detail, given);
     if let Some(reports) = &report.processes {
         processes::processes(&mut doc, reports);
     }
@@ -80,229 +69,54 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     doc
 }
 
-fn ledger(doc: &mut Document, allocator: &AllocatorReport, troubled: bool) {
-    let ledger = &allocator.ledger;
-    let moment = if ledger.at == "oom" { "the OOM" } else { "the peak" };
-    let time =
-        if allocator.timed { format!(", {} in", duration(ledger.time_ns)) } else { String::new() };
-    let gpu = allocator.gpu.as_ref().map_or(String::new(), |name| format!(", {name}"));
-    doc.heading(
-        Tone::Plain,
-        format!("Where the memory was at {moment}{time} ({}{gpu})", allocator.who.label),
-    );
-    let known = ledger.rows.iter().filter_map(|row| row.bytes).fold(0, u64::saturating_add);
-    let mut table = Table::new(&["", ">", ">", ""]);
-    for row in ledger.rows.iter().filter(|row| row.off_gpu_bytes.is_none()) {
-        table.row(match row.bytes {
-            Some(amount) => {
-                let bar = "█".repeat((ratio(amount, known) * BAR_WIDTH).round() as usize);
-                [row.label.into(), bytes(amount), percent(amount, known), bar]
+/// When and where the job died.
+fn failure(doc: &mut Document, allocator: &AllocatorReport) {
+    let Some(request) = &allocator.failed_request else { return };
+    let situation = &allocator.situation;
+    if let Some(phrase) = situation.phrase() {
+        let layer = situation.layer_phrase().map_or(String::new(), |layer| format!(", {layer}"));
+        let size = situation.size_sentence().map_or(String::new(), |size| format!(" {size}"));
+        doc.field("When", format!("{}{layer}.{size}", capitalised(&phrase)));
+    }
+    doc.field(
+        "Failed at",
+        match &request.nearest_line {
+            Some(nearest) => {
+                format!("No recorded line. The nearest before it is {}.", nearest.both_lines())
             }
-            None => [row.label.into(), "unknown".into(), String::new(), String::new()],
-        });
-    }
-    let total =
-        ledger.total_bytes.map_or(("Total of what is known", known), |total| ("GPU total", total));
-    table.row([total.0.into(), bytes(total.1), String::new(), String::new()]);
-    for (label, amount) in
-        ledger.rows.iter().filter_map(|row| Some((row.label, row.off_gpu_bytes?)))
-    {
-        table.row([label.into(), bytes(amount), String::new(), String::new()]);
-    }
-    doc.table(table);
-
-    let usable =
-        allocator.failed_request.as_ref().and_then(|request| request.largest_usable_block_bytes);
-    match (usable, ledger.largest_free_block_bytes) {
-        (Some(usable), Some(any)) if any > usable => {
-            doc.field(
-                "Largest hole",
-                format!(
-                    "{} usable by the request; {} in another stream or pool",
-                    bytes(usable),
-                    bytes(any)
-                ),
-            );
-        }
-        (Some(usable), _) => {
-            doc.field("Largest hole", format!("{} usable by the request", bytes(usable)))
-        }
-        (None, Some(any)) => doc.field("Largest hole", bytes(any)),
-        (None, None) => {}
-    }
-    if let Some(fragmentation) = &allocator.fragmentation {
-        let onset = fragmentation.onset_ns.filter(|_| allocator.timed && troubled);
-        let onset = onset
-            .map_or(String::new(), |onset| format!("; it began to rise at {}", duration(onset)));
-        doc.field(
-            "Fragmented",
-            format!(
-                "{:.0}% of reserved memory is idle but pinned{onset}",
-                100.0 * fragmentation.share
-            ),
-        );
-        let most = fragmentation.over_time.iter().map(|(_, share)| *share).fold(0.0, f64::max);
-        if troubled && most >= 0.05 {
-            let levels: Vec<char> = "▁▂▃▄▅▆▇█".chars().collect();
-            let line: String = fragmentation
-                .over_time
-                .iter()
-                .map(|(_, share)| levels[(share / most * 7.0).round() as usize])
-                .collect();
-            doc.field("", format!("{line} over the run, 0 to {:.0}%", 100.0 * most));
-        }
+            None => request.site.both_lines(),
+        },
+    );
+    if let Some(twin) = &request.same_size_as {
+        doc.field("", format!("It asked for the size of a tensor from {}.", twin.innermost_line()));
     }
 }
 
-fn ranks(doc: &mut Document, ranks: &Ranks) {
-    doc.heading(Tone::Plain, format!("First to fail: {}", ranks.first.label));
-    let peers = counted(ranks.peers as u64, "peer");
-    let others = match ranks.next_failure_after_ns {
-        Some(after) => format!(
-            "{} of its {peers} failed too, the next one {} later by the nodes' own clocks.",
-            ranks.failed - 1,
-            duration(after)
-        ),
-        None => format!("None of its {peers} ran out of memory."),
-    };
-    let alike = if ranks.differences.is_empty() { " Its memory looks like theirs." } else { "" };
-    doc.text(others + alike);
-    if !ranks.differences.is_empty() {
-        let mut table = Table::new(&["Where it differs", ">It", ">Median of peers"]);
-        for difference in &ranks.differences {
-            table.row([
-                difference.what.clone(),
-                bytes(difference.bytes),
-                bytes(difference.peers_median_bytes),
-            ]);
-        }
-        doc.table(table);
+/// The line to look at and the best fixes. Gives how many of those it showed.
+fn remedy(doc: &mut Document, cause: &Finding) -> usize {
+    let named = cause.culprits.first().filter(|it| !it.stack.is_empty() || it.library.is_some());
+    if let Some(culprit) = named.filter(|culprit| culprit.role != Role::AskedFor) {
+        let label = if culprit.role == Role::Live { "Holds most" } else { "Look at" };
+        doc.field(label, culprit.both_lines());
     }
+    let given = cause.fixes.iter().take(FIRST_FIXES).take_while(|fix| !fix.is_remark()).count();
+    finding::fixes(doc, &cause.fixes, 0..given);
+    given
 }
 
-fn overview(doc: &mut Document, allocators: &[AllocatorReport]) {
-    let mut listed: Vec<_> = allocators.iter().collect();
-    if listed.len() > LISTED {
-        listed.sort_by_key(|a| {
-            (
-                a.failed_unix_ns.is_none(),
-                a.failed_unix_ns,
-                std::cmp::Reverse(a.peak_allocated_bytes),
-            )
-        });
-        listed.truncate(LISTED / 2);
-        doc.heading(
-            Tone::Plain,
-            format!(
-                "The {} fullest of {} allocators (--json has all)",
-                listed.len(),
-                allocators.len()
-            ),
-        );
-    } else {
-        doc.heading(Tone::Plain, "All processes and devices");
+fn findings(doc: &mut Document, all: &[Reported], detail: Detail, given: usize) {
+    let serious = all.iter().take_while(|reported| reported.finding.is_serious()).count();
+    let (full, rest) =
+        all.split_at(if detail.stacks { all.len() } else { serious.min(LISTED_FINDINGS) });
+    for (index, reported) in full.iter().enumerate() {
+        finding::full(doc, reported, detail, if index == 0 { given } else { 0 });
     }
-    let mut table =
-        Table::new(&["", "Process", ">Peak allocated", ">Peak reserved", ">Retries", ">OOMs", ""]);
-    for allocator in listed {
-        table.row([
-            allocator.who.label.clone(),
-            allocator.process.clone(),
-            allocator.peak_allocated_bytes.map_or("unknown".into(), bytes),
-            bytes(allocator.peak_reserved_bytes),
-            count(allocator.retries),
-            count(allocator.ooms),
-            if allocator.failed_request.is_some() { "failed" } else { "" }.into(),
-        ]);
-    }
-    doc.table(table);
-}
-
-fn concerned(reported: &Reported) -> String {
-    match reported.also.as_slice() {
-        [] => reported.label.clone(),
-        [other] => format!("{} and {}", reported.label, other.label),
-        others => format!("{} and {} others", reported.label, others.len()),
-    }
-}
-
-fn brief(reported: &Reported, name_who: bool) -> String {
-    let finding = &reported.finding;
-    let at = finding
-        .culprits
-        .first()
-        .map_or(String::new(), |culprit| format!(" See {}.", culprit.location()));
-    let who = if name_who { format!(", {}", concerned(reported)) } else { String::new() };
-    format!("{} ({}{who}).{at}", finding.title(), <&str>::from(finding.kind))
-}
-
-fn finding(doc: &mut Document, reported: &Reported, name_who: bool, stacks: bool) {
-    let finding = &reported.finding;
-    let tone = match finding.severity {
-        Severity::High => Tone::Bad,
-        Severity::Medium => Tone::Warning,
-        Severity::Low => Tone::Plain,
-    };
-    let (severity, kind) = (<&str>::from(finding.severity), <&str>::from(finding.kind));
-    doc.heading(tone, format!("{} {kind}: {}", severity.to_uppercase(), finding.title()));
-    if name_who {
-        doc.field("In", concerned(reported));
-    }
-    doc.field("Root", finding.root());
-    doc.field("Effect", finding.effect());
-    for (index, text) in finding.compounding().iter().enumerate() {
-        doc.field(if index == 0 { "Compounding" } else { "" }, text);
-    }
-    for (index, each) in finding.fixes.iter().enumerate() {
-        fix(doc, if index == 0 { "Fix" } else { "Or" }, each, true);
-    }
-    let culprits = || finding.culprits.iter().chain(&finding.related);
-    if culprits().next().is_some() {
-        let mut table = Table::new(&[">", "", "", ""]);
-        for culprit in finding.culprits.iter().take(3).chain(finding.related.iter().take(2)) {
-            let amount = if culprit.bytes == 0 { String::new() } else { bytes(culprit.bytes) };
-            table.row([
-                amount,
-                culprit.role.name().into(),
-                format!("×{}", count(culprit.count)),
-                culprit.location(),
-            ]);
-        }
-        doc.table(table);
-    }
-    for culprit in culprits().filter(|culprit| !culprit.stack.is_empty()).take(if stacks {
-        usize::MAX
-    } else {
-        1
-    }) {
-        let summary = format!("Stack of {}, innermost first", culprit.location());
-        if stacks {
-            doc.lines([summary + ":"].into_iter().chain(stack(culprit)).collect());
-        } else {
-            doc.folded(summary, stack(culprit).collect());
-        }
-    }
-}
-
-pub(super) fn stack(culprit: &Culprit) -> impl Iterator<Item = String> {
-    let mark = |index| if Some(index) == culprit.blamed { ">" } else { " " };
-    culprit.stack.iter().enumerate().map(move |(index, place)| format!("{} {place}", mark(index)))
-}
-
-fn fix(doc: &mut Document, label: &'static str, fix: &Fix, in_full: bool) {
-    let result = fix.result();
-    let untested = if result.is_none() { " (Not replayed.)" } else { "" };
-    match fix.command() {
-        Some(command) if fix.changes_only_settings() => doc.command(label, command),
-        command => {
-            let label = if fix.is_remark() { "Settings" } else { label };
-            doc.field(label, format!("{}{untested}", fix.text()));
-            command.iter().for_each(|command| doc.command("With", command));
-        }
-    }
-    let side_effects = fix.side_effects().into_iter().filter(|_| in_full);
-    let notes: Vec<String> = result.into_iter().chain(side_effects).collect();
-    if !notes.is_empty() {
-        doc.field("", notes.join(" "));
+    if !rest.is_empty() {
+        doc.heading(Tone::Plain, if serious > full.len() { "Also found" } else { "Worth knowing" });
+        let briefs = rest.iter().take(LISTED_FINDINGS).map(|it| finding::brief(it, detail));
+        let more = rest.len().checked_sub(LISTED_FINDINGS).filter(|&more| more > 0);
+        let more =
+            more.map(|more| format!("--stacks lists {}.", counted(more as u64, "more finding")));
+        doc.bullets(&briefs.chain(more).collect::<Vec<_>>());
     }
 }

@@ -2,15 +2,17 @@
 
 use super::Who;
 use crate::findings::fragmentation::onset_ns;
-use crate::findings::{Culprit, Evidence, Role, Share, by_line};
-use crate::timeline::{History, Ledger, Moment, Timeline};
+pub(super) use crate::findings::live_sites;
+use crate::findings::situation::Situation;
+use crate::findings::{Culprit, Evidence, Role, Share};
+use crate::program::{Phase, Split};
+use crate::timeline::{History, Ledger, Moment};
 use ingcap::Missing;
 use serde::Serialize;
 
 /// The points in `Fragmentation::over_time`.
 const POINTS: usize = 48;
-/// The call sites in `live_sites`: enough to compare runs by, of which the JSON has the first few.
-const SITES: usize = 256;
+/// The JSON has this many of `live_sites`.
 const LISTED_SITES: usize = 10;
 
 /// Tensor figures are `None` where the allocator's own events were not recorded.
@@ -28,10 +30,17 @@ pub(crate) struct AllocatorReport {
     pub retries: u64,
     /// Whether times are real, and not just an order.
     pub timed: bool,
+    /// How many began.
+    pub steps: Option<u64>,
     pub focus: Focus,
     /// The request that the job did not get past.
     pub failed_request: Option<Request>,
     pub ledger: LedgerReport,
+    /// What the ledger's live tensors were for.
+    pub categories: Option<Split>,
+    /// Where in the program the ledger was taken.
+    #[serde(rename = "place")]
+    pub situation: Situation,
     pub fragmentation: Option<Fragmentation>,
     /// What was live when the ledger was taken.
     #[serde(serialize_with = "first_few")]
@@ -44,6 +53,8 @@ pub(crate) struct AllocatorReport {
 pub(crate) struct Focus {
     pub at: &'static str,
     pub time_ns: u64,
+    pub step: Option<u64>,
+    pub phase: Option<Phase>,
     pub allocated_bytes: Option<u64>,
     pub reserved_bytes: u64,
     pub inactive_split_bytes: Option<u64>,
@@ -58,6 +69,10 @@ pub(crate) struct Request {
     pub site: Culprit,
     /// The largest free block in the request's stream, pool and size class.
     pub largest_usable_block_bytes: Option<u64>,
+    /// Where the request has no stack: the last line that allocated before it.
+    pub nearest_line: Option<Culprit>,
+    /// In a backward pass: a tensor of the same size from the forward pass.
+    pub same_size_as: Option<Culprit>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -81,6 +96,26 @@ pub(crate) struct Row {
     pub off_gpu_bytes: Option<u64>,
 }
 
+impl Serialize for Situation {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Json {
+            step: Option<u64>,
+            phase: Option<Phase>,
+            layer: Option<usize>,
+            layers: Option<usize>,
+            bytes_per_layer: Option<u64>,
+            /// The step's input against the median of the steps before it. Only at an OOM.
+            times_median: Option<f64>,
+        }
+        let Self { step, phase, layer, layers, size, .. } = *self;
+        let (layers, bytes_per_layer) =
+            (layers.and_then(|it| it.total), layers.map(|it| it.kept_each));
+        let times_median = size.map(|size| round(size.times_median));
+        Json { step, phase, layer, layers, bytes_per_layer, times_median }.serialize(out)
+    }
+}
+
 /// Idle but pinned cache as a share of reserved memory.
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Fragmentation {
@@ -95,13 +130,16 @@ impl AllocatorReport {
     pub fn new(evidence: &Evidence, who: Who) -> Self {
         let Evidence { timeline, history: allocator, process, .. } = *evidence;
         let (fatal, fatal_or_peak, focus) =
-            (allocator.fatal(), allocator.fatal_or_peak(), allocator.fatal_or_end());
+            (evidence.fatal(), allocator.fatal_or_peak(), allocator.fatal_or_end());
         let tensors = |bytes: u64| allocator.has_tensors.then_some(bytes);
         let whole = !timeline.lacks_totals(allocator);
         let laid_out = |moment: &Moment, bytes: u64| {
             tensors(bytes).filter(|_| whole && !moment.counters.partial)
         };
         let largest = |moment: &Moment| laid_out(moment, moment.largest_hole(|_| true));
+        let program = &evidence.program;
+        let at_focus = program
+            .locate(allocator.last_allocation.filter(|_| fatal.is_none()).unwrap_or(*focus).at);
         Self {
             who,
             process: process.info.name.clone(),
@@ -114,9 +152,12 @@ impl AllocatorReport {
             retries: allocator.retries.count,
             timed: !timeline.lacks(allocator, Missing::Times)
                 && !timeline.lacks(allocator, Missing::Trace),
+            steps: program.step_count(),
             focus: Focus {
                 at: if fatal.is_some() { "oom" } else { "end" },
                 time_ns: focus.at.time_ns,
+                step: at_focus.step.and_then(|step| step.number),
+                phase: at_focus.phase,
                 allocated_bytes: tensors(focus.counters.allocated),
                 reserved_bytes: focus.counters.reserved,
                 inactive_split_bytes: laid_out(
@@ -125,14 +166,16 @@ impl AllocatorReport {
                 ),
                 largest_free_block_bytes: largest(&evidence.at_fatal_or_end),
             },
-            failed_request: fatal.map(|failure| Request {
-                op: failure.event.op.name(),
-                site: Culprit::new(timeline, Role::AskedFor, Share::from(&failure.event)),
+            failed_request: fatal.map(|shortfall| Request {
+                nearest_line: shortfall.nearest_line(evidence),
+                same_size_as: shortfall.same_size_as(evidence),
+                op: shortfall.request.op.name(),
+                site: Culprit::new(timeline, Role::AskedFor, Share::from(shortfall.request)),
                 largest_usable_block_bytes: laid_out(
                     &evidence.at_fatal_or_peak,
-                    evidence.at_fatal_or_peak.largest_usable(&failure.event),
+                    evidence.at_fatal_or_peak.largest_usable(&shortfall.request),
                 )
-                .filter(|_| !failure.event.op.is_call()),
+                .filter(|_| !shortfall.request.op.is_call()),
             }),
             ledger: {
                 let ledger = allocator.ledger(fatal_or_peak);
@@ -147,6 +190,9 @@ impl AllocatorReport {
                     ),
                 }
             },
+            categories: allocator.has_tensors.then(|| program.split(&evidence.at_fatal_or_peak)),
+            situation: fatal
+                .map_or_else(|| Situation::at(program, fatal_or_peak.at), |it| it.situation),
             fragmentation: laid_out(&evidence.at_fatal_or_peak, 0).map(|_| Fragmentation {
                 share: round(fatal_or_peak.counters.fragmentation()),
                 onset_ns: onset_ns(allocator, fatal_or_peak),
@@ -160,15 +206,6 @@ impl AllocatorReport {
     pub fn row(&self, name: &str) -> Option<u64> {
         self.ledger.rows.iter().find(|row| row.name == name)?.bytes
     }
-}
-
-pub(super) fn live_sites(timeline: &Timeline, moment: &Moment) -> Vec<Culprit> {
-    by_line(
-        timeline,
-        Role::Live,
-        moment.live().map(Share::from).chain(moment.direct.iter().map(Share::from)),
-        SITES,
-    )
 }
 
 fn first_few<S: serde::Serializer>(sites: &[Culprit], out: S) -> Result<S::Ok, S::Error> {

@@ -2,12 +2,13 @@
 
 use super::allocator::AllocatorReport;
 use super::processes::{ProcessReport, processes};
-use super::ranks::{Ranks, ranks};
+use super::ranks::{Ranks, outliers, ranks};
 use super::{Analysis, SCHEMA_VERSION};
 pub(crate) use crate::diagnosis::Concern as Reported;
+use crate::diagnosis::verdict::Doubt;
 pub(crate) use crate::diagnosis::verdict::{Status, Verdict};
 use crate::diagnosis::{Caveat, Diagnosis, Fixes, diagnose};
-use crate::findings::Severity;
+use crate::findings::{Evidence, Severity};
 use crate::whatif::WhatIf;
 use ingcap::Source;
 use rayon::prelude::*;
@@ -34,6 +35,9 @@ pub(crate) struct Report {
     /// The index of the allocator that the verdict is about.
     #[serde(skip)]
     pub subject: Option<usize>,
+    /// The indexes of the allocators whose peaks stand out, the furthest first.
+    #[serde(skip)]
+    pub outliers: Vec<usize>,
     /// The replays that were made, by the index of their allocator.
     #[serde(skip)]
     pub replays: Vec<(usize, WhatIf)>,
@@ -44,7 +48,7 @@ impl Report {
     pub fn add_unread(&mut self, warnings: &[String]) {
         self.caveats.splice(0..0, warnings.iter().cloned());
         if !warnings.is_empty() {
-            self.verdict.doubt();
+            self.verdict.admit(Doubt::Unread);
         }
     }
 
@@ -54,34 +58,42 @@ impl Report {
 }
 
 pub(crate) fn explain(analysis: &Analysis, per_process: bool) -> Report {
-    let report = report(analysis, diagnose(analysis, Fixes::Replayed));
+    let (report, _) = report(analysis, diagnose(analysis, Fixes::Replayed));
     Report { processes: per_process.then(|| processes(analysis)), ..report }
 }
 
 /// For callers that need the figures and the causes, and no fixes.
 pub(crate) fn without_replay(analysis: &Analysis) -> Report {
-    report(analysis, diagnose(analysis, Fixes::Untested))
+    report(analysis, diagnose(analysis, Fixes::Untested)).0
 }
 
-fn report(analysis: &Analysis, diagnosis: Diagnosis) -> Report {
-    let Diagnosis { verdict, evidence, subject, concerns, replays, caveats } = diagnosis;
+/// For callers that show the replays and the evidence too.
+#[allow(dead_code)]
+pub(crate) fn explored<'a>(analysis: &'a Analysis) -> (Report, Vec<Evidence<'a>>) {
+    report(analysis, diagnose(analysis, Fixes::Explored))
+}
+
+fn report<'a>(analysis: &Analysis, diagnosis: Diagnosis<'a>) -> (Report, Vec<Evidence<'a>>) {
+    let Diagnosis { verdict, evidence, subject, peers, concerns, replays, caveats } = diagnosis;
     let allocators: Vec<_> = (evidence.par_iter())
         .map(|each| AllocatorReport::new(each, analysis.who(each.timeline, each.history)))
         .collect();
     let mut seen = FxHashSet::default();
     let caveats = caveats.iter().map(Caveat::to_string);
     let caveats = caveats.filter(|caveat| !caveat.is_empty() && seen.insert(caveat.clone()));
-    Report {
+    let report = Report {
         schema_version: SCHEMA_VERSION,
         lost_events: analysis.lost_events(),
         synthetic: analysis.timelines().any(|timeline| timeline.source() == Source::Synthetic),
         verdict,
-        ranks: subject.and_then(|index| ranks(&allocators, index)),
+        ranks: subject.and_then(|index| ranks(&allocators, index, &peers)),
+        outliers: outliers(&allocators),
         processes: None,
         allocators,
         findings: concerns,
         caveats: caveats.take(LISTED_CAVEATS).collect(),
         subject,
         replays,
-    }
+    };
+    (report, evidence)
 }

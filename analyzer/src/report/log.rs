@@ -86,6 +86,9 @@ fn site(message: &Message) -> Culprit {
         function: f.function.into(),
     };
     Culprit {
+        package: None,
+        library_lines: Vec::new(),
+        stacks: Default::default(),
         bytes: message.figures.request.unwrap_or(0),
         count: 1,
         role: Role::AskedFor,

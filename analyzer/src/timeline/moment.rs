@@ -1,6 +1,7 @@
 //! Everything that one allocator held at a chosen position.
 
 use super::{History, Timeline};
+use crate::input::facts::Request;
 use crate::input::recording::{Piece, Recording};
 use crate::state::{
     Counters, Fact, Follower, Kind, LiveState, Position, Scope, Segment, State, Tensor, Until,
@@ -125,7 +126,7 @@ impl Moment {
     }
 
     /// The largest free block that a request could take: in its stream, pool and size class.
-    pub fn largest_usable(&self, request: &Event) -> u64 {
+    pub fn largest_usable(&self, request: &Request) -> u64 {
         let small = crate::allocator::rules::is_small(request.size);
         self.largest_hole(|view| {
             (view.segment.stream, view.segment.pool, view.kind.small)

@@ -83,6 +83,12 @@ pub(super) const ROWS: &[(&str, &str, Meaning)] = &[
     ("/strategies/strategy.py", "training_step", Trains),
     ("/loops/evaluation_loop.py", "", Evaluates),
     ("/loops/prediction_loop.py", "", Evaluates),
+    // Searches for a batch size
+    ("/accelerate/utils/memory.py", "decorator", Searches),
+    ("/tuner/batch_size_scaling.py", "", Searches),
+    ("/ultralytics/utils/autobatch.py", "", Searches),
+    ("/toma/", "", Searches),
+    ("/lm_eval/models/", "_detect_batch_size", Searches),
     // DeepSpeed
     ("/deepspeed/", "", Of(DeepSpeed)),
     ("/deepspeed/", "", Wraps),

@@ -1,8 +1,12 @@
 //! All that is known of particular frameworks. Adding a framework adds rows here and nothing else.
 
 mod frames;
+mod packages;
+
+pub(crate) use packages::{is_plumbing, package};
 
 use super::Category;
+use ingcap::Frame;
 
 /// A framework whose frames were on a stack. The order is the one in which a user meets them, so
 /// the first that can spell a change is the one to spell it for.
@@ -24,7 +28,7 @@ pub(crate) enum Framework {
 
 /// What a frame on the stack says of an allocation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Meaning {
+pub(crate) enum Meaning {
     Of(Framework),
     /// Makes a model's weights, or moves them to the GPU.
     Builds,
@@ -44,6 +48,8 @@ pub(super) enum Meaning {
     Decodes,
     Checkpoints,
     Embeds,
+    /// Tries batch sizes until one fits.
+    Searches,
 }
 
 /// `function` may be a qualified name.
@@ -55,6 +61,10 @@ pub(super) fn meanings(file: &str, function: &str) -> Vec<Meaning> {
     };
     let rows = frames::ROWS.iter().filter(|(part, functions, _)| matches(part, functions));
     rows.map(|(.., meaning)| *meaning).collect()
+}
+
+pub(crate) fn any_means<'a>(mut frames: impl Iterator<Item = Frame<'a>>, meaning: Meaning) -> bool {
+    frames.any(|frame| meanings(frame.file, frame.function).contains(&meaning))
 }
 
 pub(super) fn bare_name(function: &str) -> &str {

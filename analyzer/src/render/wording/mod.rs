@@ -7,5 +7,6 @@ mod caveats;
 pub(crate) mod fixes;
 pub(super) mod log;
 mod places;
+pub(super) mod steps;
 mod trials;
 mod verdict;

@@ -1,6 +1,7 @@
 //! Lines of code, and what they did.
 
 use crate::findings::{Culprit, Location, Place, Role};
+use ingcap::Op;
 use serde::{Serialize, Serializer};
 use std::fmt::{Display, Formatter, Result};
 
@@ -29,6 +30,32 @@ impl Culprit {
     pub fn location(&self) -> String {
         self.site().to_string()
     }
+
+    /// The user's line, and the library's line below it that holds most.
+    pub fn both_lines(&self) -> String {
+        match self.library_lines.as_slice() {
+            [] => self.location(),
+            [only] => format!("{}, in {}", self.location(), only.place.short()),
+            [first, ..] => format!("{}, most of all in {}", self.location(), first.place.short()),
+        }
+    }
+
+    pub fn innermost_line(&self) -> String {
+        self.library_lines.first().map_or_else(|| self.location(), |line| line.place.short())
+    }
+}
+
+impl Place {
+    /// Without the file's folders.
+    pub fn short(&self) -> String {
+        let file = self.file.rsplit(['/', '\\']).next().unwrap_or("");
+        format!("{file}:{} ({})", self.line, self.function)
+    }
+}
+
+/// A CUDA call, as the subject of a sentence.
+pub(super) fn call(op: Op) -> &'static str {
+    if op.is_reported_failure() { "a CUDA call" } else { op.name() }
 }
 
 pub(super) fn line(location: Option<&Location>) -> String {
@@ -50,6 +77,10 @@ impl Role {
             Self::Rounding => "of rounding",
             Self::FreedAtOnce => "freed at once",
             Self::IdleInSegments => "idle in segments created",
+            Self::LastCall => "called CUDA last",
+            Self::Context => "held by workers that first used CUDA",
+            Self::Nearest => "nearest known",
+            Self::SameSize => "of the same size",
             Self::SlowestCalls => "most time in CUDA calls",
         }
     }

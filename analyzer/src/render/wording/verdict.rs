@@ -1,6 +1,11 @@
 //! The first words of a report.
 
-use crate::diagnosis::verdict::{Calm, Death, Silence, Status, Story, Trouble, Verdict, View};
+use super::places;
+use crate::diagnosis::verdict::{
+    Calm, Death, Doubt, Silence, Status, Story, Trouble, Verdict, View,
+};
+use crate::findings::situation::Situation;
+use crate::program::StepKind;
 use crate::units::{bytes, counted, duration, percent, ratio};
 use serde::{Serialize, Serializer};
 
@@ -13,6 +18,20 @@ impl Verdict {
         match &self.story {
             Story::Died(death) => return died(death),
             Story::Troubled(Trouble::HostMemory) => "Out of host memory, not GPU memory.",
+            Story::Troubled(Trouble::Suspected) => {
+                "The job ended with an error, and may have run out of GPU memory."
+            }
+            Story::Troubled(Trouble::EndedBadly) => {
+                "The job ended with an error or a signal that the capture does not explain, and it had other trouble too."
+            }
+            Story::Troubled(Trouble::Slowed | Trouble::AtRisk) if self.doubt.is_some() => {
+                "The job has trouble, and the capture may not show all of it."
+            }
+            Story::Calm(calm) if self.doubt.is_some() => match (calm.ended_well, calm.ended_badly) {
+                (true, _) => "The job ended well, but the capture does not show all of its memory.",
+                (_, true) => "The job ended with an error or a signal, and the capture cannot rule out GPU memory.",
+                _ => "The capture cannot tell whether the job ran out of GPU memory.",
+            },
             Story::Troubled(Trouble::DiedLater) => {
                 "The job got past an OOM, and later ended with an error or a signal."
             }
@@ -27,6 +46,7 @@ impl Verdict {
                     "The snapshot shows one moment, and cannot tell whether a request failed."
                 }
                 _ if calm.window_ns.is_some() => "No GPU memory trouble found in this window.",
+                _ if calm.ended_badly => "The job ended with an error or a signal, with no sign of GPU memory trouble.",
                 View::Whole => "All clear: no GPU memory trouble found.",
                 View::Partial => "No GPU memory trouble found in what the capture shows.",
             },
@@ -46,8 +66,9 @@ impl Verdict {
                 }
                 reason
             }
-            Story::Troubled(_) => cause.unwrap_or_default(),
-            Story::Calm(calm) => peaks(calm),
+            Story::Troubled(Trouble::Suspected | Trouble::HostMemory) => cause.unwrap_or_default(),
+            Story::Troubled(_) => join([cause, self.doubt.as_ref().map(doubt)]),
+            Story::Calm(calm) => join([self.doubt.as_ref().map(doubt), Some(peaks(calm))]),
             Story::Silent(Silence::Window) => "No process held any in the window that --since chose. Earlier events were not examined.".into(),
             Story::Silent(Silence::Unrecorded) => "Part of what happened was not recorded, so the job may have used some all the same.".into(),
             Story::Silent(Silence::NoCuda) => "No process allocated any while it was recorded. The job may have ended before it reached CUDA.".into(),
@@ -62,15 +83,45 @@ impl Serialize for Verdict {
             status: Status,
             headline: String,
             reason: String,
+            conclusive: bool,
         }
-        Json { status: self.status, headline: self.headline(), reason: self.reason() }
-            .serialize(out)
+        let (status, conclusive) = (self.status, self.is_conclusive());
+        Json { status, headline: self.headline(), reason: self.reason(), conclusive }.serialize(out)
+    }
+}
+
+fn join(sentences: [Option<String>; 2]) -> String {
+    sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn doubt(doubt: &Doubt) -> String {
+    const ASK_THE_LOG: &str = "If the job printed an error, give its log to explain.";
+    match doubt {
+        Doubt::LostEvents => format!(
+            "Events were lost, and a failed request may have been among them. {ASK_THE_LOG}"
+        ),
+        Doubt::Unread => format!(
+            "Part of the input is cut off or damaged, and a failed request may have been in it. {ASK_THE_LOG}"
+        ),
+        Doubt::OpaquePool { package, bytes: held } => format!(
+            "{package} held {} in a pool of its own, and only its own tools can see into that.",
+            bytes(*held)
+        ),
+        Doubt::StoppedFull { free } => format!(
+            "The GPU had only {} free at the end, and not every call that can fail for that is recorded. {ASK_THE_LOG}",
+            bytes(*free)
+        ),
     }
 }
 
 fn died(death: &Death) -> String {
-    let place = death.who.as_ref().map_or(String::new(), |who| format!(" in {}", who.label));
-    let what = death.call.map_or("a request", |call| call.name());
+    let Situation { kind, step, .. } = death.situation;
+    let step =
+        death.situation.step_name().filter(|_| step.is_some() && kind != Some(StepKind::Loop));
+    let places = death.who.iter().map(|who| who.label.clone()).chain(step);
+    let place = places.map(|place| format!(" in {place}")).collect::<Vec<_>>().join(",");
+    let what = death.call.map_or("a request", places::call);
+    let size = if death.size == 0 { String::new() } else { format!(" for {}", bytes(death.size)) };
     let state = match (death.live, death.gpu_bytes, death.free) {
         (Some(live), Some(total), _) => {
             let only = if ratio(live, total) < NEARLY_FULL { "only " } else { "" };
@@ -83,7 +134,7 @@ fn died(death: &Death) -> String {
         (.., Some(free)) => format!(" with {} free", bytes(free)),
         _ => String::new(),
     };
-    format!("Out of memory{place}: {what} for {} failed{state}.", bytes(death.size))
+    format!("Out of memory{place}: {what}{size} failed{state}.")
 }
 
 fn peaks(calm: &Calm) -> String {
@@ -96,18 +147,19 @@ fn peaks(calm: &Calm) -> String {
         }
         Some(peak) => format!(
             "Over {}, tensors peaked at {peak} and reserved memory at {reserved}{of_total}.",
-            counted(calm.allocations, "allocation"),
+            calm.steps.map_or(counted(calm.allocations, "allocation"), |n| counted(n, "step")),
         ),
         None => format!("CUDA allocations peaked at {}{of_total}.", bytes(calm.peak_calls)),
     };
     if let Some(window) = calm.window_ns.map(duration) {
         reason += &format!(" Only the last {window} of the capture was examined.");
     }
-    if calm.ended_badly {
-        let seen = if calm.window_ns.is_some() { "window" } else { "capture" };
-        reason += &format!(
-            " The process did end with an error or a signal, for a reason that the {seen} does not show."
-        );
+    if calm.provoked_ooms > 0 {
+        let ooms = counted(calm.provoked_ooms, "OOM");
+        reason += &format!(" The job provoked {ooms} to find a size that fits, and went on.");
+    }
+    if calm.ended_badly && calm.window_ns.is_some() {
+        reason += " The process did end with an error or a signal, for a reason that the window does not show.";
     } else if calm.still_running {
         reason += " The capture ends before the process did.";
     }

@@ -9,7 +9,7 @@ use crate::findings::{Consequence, Finding};
 use crate::units::{bytes, counted, percent};
 
 pub(super) fn fragmentation(cause: &Fragmentation, finding: &Finding, phrases: Phrases) -> Chain {
-    let Phrases { amount, line, related, since, consequence } = phrases;
+    let Phrases { amount, line, related, since, consequence, .. } = phrases;
     let Fragmentation::Seen { source, idle, widest_hole, largest_usable, withheld } = *cause else {
         return Chain {
             title: format!("{amount} was idle, but PyTorch could neither use it nor give it back"),
@@ -30,6 +30,7 @@ pub(super) fn fragmentation(cause: &Fragmentation, finding: &Finding, phrases: P
             (_, Consequence::Retried { .. }) => {
                 format!("Cached blocks were too small for new requests, with {idle} idle")
             }
+            _ if widest == idle => format!("{idle} was idle, but a live tensor pins it"),
             _ => {
                 format!("{idle} was idle, but live tensors cut it into pieces of {widest} at most")
             }
@@ -86,10 +87,21 @@ pub(super) fn pending_frees(cause: &PendingFrees, finding: &Finding, phrases: Ph
 pub(super) fn private_pools(cause: &PrivatePools, phrases: Phrases) -> Chain {
     let Phrases { amount, line, since, consequence, .. } = phrases;
     Chain {
-        title: format!("{amount} was idle, but locked in {}", counted(cause.pools, "private pool")),
+        title: format!(
+            "{amount} was idle, but locked {} {}",
+            if cause.asked_within { "by" } else { "in" },
+            counted(cause.pools, "private pool")
+        ),
         root: format!(
             "A CUDA graph or MemPool keeps its peak for as long as it lives. The pools have grown{since}, most of all at {line}."
         ),
-        effect: format!("{consequence} Neither other code nor empty_cache() can take that memory."),
+        effect: match cause.asked_within {
+            true => format!(
+                "{consequence} For a request inside a pool, PyTorch releases no idle segment to make room."
+            ),
+            false => {
+                format!("{consequence} Neither other code nor empty_cache() can take that memory.")
+            }
+        },
     }
 }

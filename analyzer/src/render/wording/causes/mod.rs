@@ -11,6 +11,10 @@ use crate::findings::{Cause, Consequence, Culprit, Finding, Fix, Kind, Severity}
 use crate::units::{bytes, counted, duration, percent};
 use serde::{Serialize, Serializer};
 
+/// For a job whose failure was not seen.
+const HOW_TO_CONFIRM: &str =
+    "To be sure, give the job's log to explain: an error that says \"out of memory\" confirms it.";
+
 struct Chain {
     /// One clause, without a full stop.
     title: String,
@@ -24,6 +28,8 @@ struct Phrases {
     amount: String,
     /// Where its first culprit is.
     line: String,
+    /// The same, with the line of a model or library below it.
+    lines: String,
     /// Where the first of the related lines is.
     related: String,
     /// " since 1.20 s", or nothing where the capture has no times.
@@ -38,6 +44,7 @@ impl Finding {
         let phrases = Phrases {
             amount: bytes(self.bytes),
             line: line(self.line().as_ref()),
+            lines: self.culprits.first().map_or_else(|| line(None), Culprit::both_lines),
             related: line(self.related.first().map(Culprit::site).as_ref()),
             since: since.map_or(String::new(), |ns| format!(" since {}", duration(ns))),
             consequence: consequence(self.consequence),
@@ -52,7 +59,7 @@ impl Finding {
             Cause::Leak(cause) => piles::leak(cause, self, phrases),
             Cause::Sawtooth(cause) => piles::sawtooth(cause, self, phrases),
             Cause::OutsideAllocator(cause) => outside::outside_allocator(cause, self, phrases),
-            Cause::CacheStarvesDriver(cause) => outside::cache_starves_driver(cause, phrases),
+            Cause::CacheStarvesDriver(cause) => outside::cache_starves_driver(cause, self, phrases),
             Cause::OtherProcesses(cause) => outside::other_processes(cause, self, phrases),
             Cause::Churn(cause) => slowdown::churn(cause, phrases),
             Cause::HostContention(cause) => slowdown::host_contention(cause, phrases),
@@ -123,8 +130,12 @@ fn consequence(consequence: Consequence) -> String {
     };
     match consequence {
         Consequence::Nothing => "No request failed.".into(),
+        Consequence::Failed { size: 0, free } => format!("A CUDA call failed{}.", with(free)),
         Consequence::Failed { size, free } => {
             format!("A request for {} failed{}.", bytes(size), with(free))
+        }
+        Consequence::GotPast { failures, size: 0, .. } => {
+            format!("The job got past {}.", counted(failures, "failed request"))
         }
         Consequence::GotPast { failures, size, free } => format!(
             "The job got past {}, the last for {}{}.",

@@ -3,29 +3,71 @@
 use super::{Chain, Phrases};
 use crate::findings::Finding;
 use crate::findings::growth::Outlook;
-use crate::findings::leak::{Leak, Lookalike};
+use crate::findings::leak::{Leak, Lookalike, Shape};
 use crate::findings::sawtooth::Sawtooth;
+use crate::findings::stale::Origin;
 use crate::units::{MIB, bytes, counted, duration, percent};
 
 pub(super) fn leak(cause: &Leak, finding: &Finding, phrases: Phrases) -> Chain {
-    let Phrases { amount, line, since, consequence, .. } = phrases;
-    let blocks = counted(cause.blocks, if cause.of_tensors { "tensor" } else { "CUDA allocation" });
+    let Phrases { amount, line, lines, since, consequence, .. } = phrases;
     let lookalike = match cause.lookalike {
         Some(Lookalike::ResultsGathered) => {
             " As much was freed after the last allocation, so results that are gathered until the end would look the same."
         }
         Some(Lookalike::CacheFilling) => " A cache or buffer that is still filling looks the same.",
+        Some(Lookalike::WeightsLoading) => " Weights that are still loading look the same.",
         None => "",
     };
-    Chain {
-        title: format!("{amount} piled up in {blocks}, kept step after step"),
-        root: format!("What {line} allocates has stayed alive{since}, step after step."),
-        effect: format!(
-            "It came to {} of the memory in use. {} {consequence}{lookalike}",
-            percent(finding.bytes, cause.in_use),
-            outlook(cause.outlook),
+    let pile = |count, noun| {
+        (
+            format!("{amount} piled up in {}, kept step after step", counted(count, noun)),
+            format!("What {line} allocates has stayed alive{since}, step after step."),
+        )
+    };
+    let (title, root) = match cause.shape {
+        Shape::Tensors(count) => pile(count, "tensor"),
+        Shape::CudaAllocations(count) => pile(count, "CUDA allocation"),
+        Shape::Graphs => (
+            format!("{amount} piled up in the autograd graphs of earlier steps"),
+            format!(
+                "Each call of the model at {line} has left its activations behind{since}. A running sum or a list of losses does that, unless they are detached."
+            ),
         ),
-    }
+        Shape::Regrown(times) => (
+            format!(
+                "One tensor is replaced by a larger one again and again, and has reached {amount}"
+            ),
+            format!(
+                "The tensor from {lines} has been regrown at least {}{since}, as torch.cat in a loop does. Each time, the old and the new one are alive together.",
+                counted(times, "time")
+            ),
+        ),
+        Shape::Stale(Origin::Checkpoint) => (
+            format!(
+                "{amount} that was loaded from a file stayed on the GPU, beside the model's own weights"
+            ),
+            format!(
+                "What {line} loaded has stayed alive{since}, although the model has tensors of the same sizes."
+            ),
+        ),
+        Shape::Stale(Origin::FailedAttempt) => (
+            format!("{amount} from an attempt that ran out of memory was still alive afterwards"),
+            format!(
+                "The failed attempt made those tensors at {line}. An exception holds the frames that it came through, and their tensors, for as long as it is being handled or is stored."
+            ),
+        ),
+        Shape::Stale(Origin::EarlierStep) => (
+            format!("{amount} from an earlier step was still alive in this one"),
+            format!(
+                "What {lines} made has outlived its step. A variable that holds an output or a loss keeps its autograd graph too."
+            ),
+        ),
+    };
+    let outlook = cause.outlook.map_or(String::new(), |ahead| outlook(ahead) + " ");
+    let share = percent(finding.bytes, cause.in_use);
+    let effect =
+        format!("It came to {share} of the memory in use. {outlook}{consequence}{lookalike}");
+    Chain { title, root, effect }
 }
 
 pub(super) fn sawtooth(cause: &Sawtooth, finding: &Finding, phrases: Phrases) -> Chain {

@@ -1,12 +1,14 @@
 //! The job wanted more than there was, or than it was allowed.
 
-use super::{Chain, Phrases};
-use crate::findings::capacity::Capacity;
+use super::{Chain, HOW_TO_CONFIRM, Phrases};
+use crate::findings::capacity::{Capacity, Full};
 use crate::findings::fraction_cap::FractionCap;
+use crate::program::Category;
+use crate::render::wording::steps::times;
 use crate::units::{bytes, counted, percent};
 
 pub(super) fn capacity(cause: &Capacity, phrases: Phrases) -> Chain {
-    let Phrases { amount, line, consequence, .. } = phrases;
+    let Phrases { amount, line, lines, consequence, .. } = phrases;
     let at_peak =
         |in_use| format!("At the peak {} was in use, most of all by {line}.", bytes(in_use));
     match *cause {
@@ -24,27 +26,36 @@ pub(super) fn capacity(cause: &Capacity, phrases: Phrases) -> Chain {
             root: "Tensors were not recorded, so the capture cannot tell how much of that was in use: it may also be fragmentation or a leak.".into(),
             effect: consequence,
         },
-        Capacity::Full { room, dominant_request, idle, layout_unknown } => {
-            let of_room =
-                room.map_or(String::new(), |room| format!(" of the {} available", bytes(room)));
-            Chain {
-                title: format!("The job does not fit: {amount}{of_room} was in use"),
-                root: match dominant_request {
-                    Some(size) => format!(
-                        "{line} asked for {} in one piece, more than all that was in use.",
-                        bytes(size)
-                    ),
-                    None => format!("The memory was in use, most of all by {line}."),
-                },
-                effect: match layout_unknown {
-                    0 => format!("{consequence} PyTorch's cache held {} idle.", bytes(idle)),
-                    unknown => format!(
-                        "{consequence} The layout of {} of cache is unknown, so fragmentation is not ruled out.",
-                        bytes(unknown)
-                    ),
-                },
-            }
-        }
+        Capacity::Full(ref full) => Chain {
+            title: why_full(full, &amount),
+            root: match (full.dominant_request, full.held) {
+                (Some(size), _) => format!(
+                    "{line} asked for {} in one piece, more than all that was in use.",
+                    bytes(size)
+                ),
+                (_, Some((category, held))) if category != Category::Other => {
+                    format!("{} of {} came from {lines}.", bytes(held), category.noun())
+                }
+                _ => format!("The memory was in use, most of all by {lines}."),
+            },
+            effect: match full.layout_unknown {
+                0 => format!("{consequence} PyTorch's cache held {} idle.", bytes(full.idle)),
+                unknown => format!(
+                    "{consequence} The layout of {} of cache is unknown, so fragmentation is not ruled out.",
+                    bytes(unknown)
+                ),
+            },
+        },
+        Capacity::EndedFull { free } => Chain {
+            title: format!("The GPU had only {} free when the job ended, with {amount} in use", bytes(free)),
+            root: format!("The memory was in use, most of all by {lines}."),
+            effect: format!("A library such as NCCL or cuBLAS needs room of its own, and not every call that takes it is recorded. {HOW_TO_CONFIRM}"),
+        },
+        Capacity::Search { ooms } => Chain {
+            title: format!("The job provoked {} to find a size that fits, and went on", counted(ooms, "OOM")),
+            root: format!("The requests that failed came from {lines}."),
+            effect: "The peak belongs to an attempt that failed, and not to the size that the job settled on.".into(),
+        },
         Capacity::Tight { in_use, room, peaks_rise } => Chain {
             title: format!(
                 "The peak left only {} of {} unused{}",
@@ -71,6 +82,36 @@ pub(super) fn capacity(cause: &Capacity, phrases: Phrases) -> Chain {
             root: at_peak(in_use),
             effect: consequence,
         },
+    }
+}
+
+fn why_full(full: &Full, in_use: &str) -> String {
+    let of_room =
+        full.room.map_or(String::new(), |room| format!(" of the {} available", bytes(room)));
+    let available =
+        full.room.map_or(String::new(), |room| format!(", and {} is available", bytes(room)));
+    if full.state_exceeds_room() {
+        let state = bytes(full.state());
+        return format!(
+            "The model's state alone does not fit: parameters, gradients and optimizer state need about {state}{available}"
+        );
+    }
+    let problem = match full.situation.size.filter(|size| size.is_unusual()) {
+        Some(size) => format!("A step {} the usual size does not fit", times(size)),
+        None => "The job does not fit".into(),
+    };
+    let largest = full.split.iter().max_by_key(|&(_, bytes)| bytes);
+    let largest = largest.filter(|&(category, _)| category != Category::Other);
+    match (largest.map(|(category, held)| (category.noun(), bytes(held))), full.needed) {
+        (Some((noun, held)), Some(needed)) if Some(needed) > full.room => format!(
+            "{problem}: with {held} of {noun} so far, the step needs about {} or more{available}",
+            bytes(needed)
+        ),
+        (Some((noun, held)), _) if held != in_use => {
+            format!("{problem}: {in_use}{of_room} was in use, {held} of it for {noun}")
+        }
+        (Some((noun, _)), _) => format!("{problem}: {in_use}{of_room} was in use for {noun}"),
+        (None, _) => format!("{problem}: {in_use}{of_room} was in use"),
     }
 }
 

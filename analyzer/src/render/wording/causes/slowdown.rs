@@ -65,6 +65,14 @@ pub(super) fn host_contention(cause: &HostContention, phrases: Phrases) -> Chain
                 effect: format!("{} took {}.{host}", counted(*waits, "wait"), spent(*time)),
             }
         }
+        HostContention::PinnedMemory { call, size, refusals } => Chain {
+            title: format!("{} could not pin {} of host memory", call.name(), bytes(*size)),
+            root: format!(
+                "{} asked for pinned memory, as pin_memory and offloading do. CUDA calls this \"out of memory\" too, but it is the host's RAM or its limit on locked memory, and not the GPU's.",
+                phrases.line
+            ),
+            effect: format!("{} refused in all.", counted(*refusals, "call")),
+        },
         HostContention::Killed { name, pid, time_ns } => Chain {
             title: format!("The kernel killed {name} (pid {pid}) for lack of host memory"),
             root: format!(
