@@ -178,7 +178,7 @@ fn library_line<'a>(frames: &[Frame<'a>]) -> Option<Frame<'a>> {
 }
 
 /// Merges the shares whose stacks pass through the same lines of the user's code. Largest first.
-fn by_line(
+pub(crate) fn by_line(
     timeline: &Timeline,
     role: Role,
     shares: impl IntoIterator<Item = impl Into<Share>>,

@@ -31,7 +31,7 @@ pub(crate) mod stream_pools;
 mod tests;
 mod weigh;
 
-pub(crate) use culprits::{Culprit, Location, Place, Role, Share, live_sites};
+pub(crate) use culprits::{Culprit, Location, Place, Role, Share, by_line, live_sites};
 pub(crate) use evidence::{Consequence, Evidence};
 pub(crate) use fixes::Fix;
 pub(crate) use shortfall::Shortfall;
