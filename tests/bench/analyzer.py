@@ -137,6 +137,10 @@ class Bench:
         mapped_mib = path.stat().st_size / 2**20 if path.suffix == ".ingcap" else 0
         return Case(name, command, {"RAYON_NUM_THREADS": str(threads)}, mapped_mib)
 
+    def simulate(self, name: str, path: Path) -> Case:
+        """Replays every setting, even those that `explain` rules out."""
+        return replace(self.explain(name, path), command=[self.analyzer, "simulate", path, "--quick"])
+
     def table(
         self, title: str, ratio: str, rows: Sequence[Row], as_speed: bool = False
     ) -> None:
@@ -163,6 +167,7 @@ class Bench:
             self.explain("`explain`, capture", healthy),
             self.explain("`explain` with an OOM, pickle", as_pickle(self.analyzer, died)),
             self.explain("`explain` with an OOM, capture", died),
+            self.simulate("`simulate --quick` with an OOM, capture", died),
         ]
         viewer = others[0] if others else None
         self.table("A million events", "As fast as the viewer", [(c, viewer) for c in cases], as_speed=True)
@@ -189,13 +194,17 @@ class Bench:
 
     def steps_that_never_repeat(self, before: Path | None) -> None:
         rows: list[Row] = []
-        for events in (MILLION, self.large // 10):
+        for command, events in [
+            (Bench.explain, MILLION),
+            (Bench.explain, self.large // 10),
+            (Bench.simulate, MILLION),
+        ]:
             path = trace(events, "--oom", "--varying")
-            name = f"{events // MILLION} million events"
-            old = replace(self, analyzer=before).explain(f"{name}, before", path) if before else None
+            name = f"`{command.__name__}`, {events // MILLION} million events"
+            old = command(replace(self, analyzer=before), f"{name}, before", path) if before else None
             rows += [(old, None)] if old else []
-            rows.append((self.explain(name, path), old))
-        self.table("`explain` with an OOM, and no step like another", "As fast as before", rows, as_speed=True)
+            rows.append((command(self, name, path), old))
+        self.table("An OOM, and no step like another", "As fast as before", rows, as_speed=True)
 
     def wide_captures(self) -> None:
         def with_live(live: int, *options: str) -> Path:

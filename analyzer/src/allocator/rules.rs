@@ -23,6 +23,7 @@ pub(crate) fn round_up(size: u64, unit: u64) -> u64 {
 
 /// The size that the allocator looks for when asked for `requested` bytes.
 /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2043-L2074>
+#[inline]
 pub(crate) fn round_size(requested: u64, settings: &Settings) -> u64 {
     if requested <= MIN_BLOCK {
         return MIN_BLOCK;
@@ -44,6 +45,7 @@ pub(crate) fn is_small(rounded: u64) -> bool {
 
 /// Whether the `rest` of a free block is split off, or stays on the block as padding.
 /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2540-L2548>
+#[inline]
 pub(crate) fn should_split(rounded: u64, rest: u64, expandable: bool, settings: &Settings) -> bool {
     if is_small(rounded) || expandable {
         rest >= MIN_BLOCK

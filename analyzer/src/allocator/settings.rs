@@ -148,6 +148,7 @@ impl Settings {
     }
 
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDAAllocatorConfig.cpp#L26-L43>
+    #[inline]
     pub(crate) fn divisions_for(&self, size: u64) -> u64 {
         self.divisions[((size / MIB).max(1).ilog2() as usize).min(INTERVALS - 1)]
     }

@@ -1,6 +1,6 @@
 //! The allocator's blocks, and the ordered lists in which free and unmapped ones wait.
 
-use super::sorted::SortedSet;
+use super::free_list::{Entry, FreeList};
 use crate::allocator::blocks::{Block, BlockId, Blocks};
 use crate::allocator::rules::round_up;
 use crate::allocator::version::Version;
@@ -72,8 +72,7 @@ pub(super) struct List {
     pub small: bool,
     /// False for a private pool that still has an owner.
     pub may_release: bool,
-    /// By size, then rank.
-    free: SortedSet<BlockId>,
+    free: FreeList<BlockId>,
     /// By address.
     unmapped: BTreeSet<(u64, BlockId)>,
     releasable: u64,
@@ -84,11 +83,11 @@ pub(super) struct Cache {
     ties: Ties,
     last_rank: u64,
     segments: u32,
-    /// Times that two free blocks had one size and rank, so that only history ordered them.
-    pub draws: u64,
     blocks: Blocks<Slot>,
     pub lists: Vec<List>,
     list_ids: FxHashMap<(u64, u64, bool), ListId>,
+    /// The large list and the small one that were last asked for.
+    recent_lists: [Option<(u64, u64, ListId)>; 2],
     released_pools: FxHashSet<u64>,
     /// Searches of the default large pool: the clock by which garbage collection ages blocks.
     pub searches: u64,
@@ -97,13 +96,15 @@ pub(super) struct Cache {
     pub releasable: u64,
 }
 
-fn fit_key(size: u64, rank: u64) -> u128 {
-    u128::from(size) << 64 | u128::from(rank)
+#[inline]
+fn entry(block: &Block<Slot>, id: BlockId) -> Entry<BlockId> {
+    Entry::new(block.size, block.data.rank, block.data.segment, id)
 }
 
 impl Index<BlockId> for Cache {
     type Output = Block<Slot>;
 
+    #[inline]
     fn index(&self, id: BlockId) -> &Block<Slot> {
         &self.blocks[id]
     }
@@ -114,7 +115,19 @@ impl Cache {
         Self { ties, ..Self::default() }
     }
 
+    #[inline]
     pub fn list(&mut self, pool: u64, stream: u64, small: bool) -> ListId {
+        match self.recent_lists[usize::from(small)] {
+            Some(recent) if (recent.0, recent.1) == (pool, stream) => recent.2,
+            _ => {
+                let id = self.find_list(pool, stream, small);
+                self.recent_lists[usize::from(small)] = Some((pool, stream, id));
+                id
+            }
+        }
+    }
+
+    fn find_list(&mut self, pool: u64, stream: u64, small: bool) -> ListId {
         *self.list_ids.entry((pool, stream, small)).or_insert_with(|| {
             let may_release = pool == 0 || self.released_pools.contains(&pool);
             let (free, unmapped) = Default::default();
@@ -140,8 +153,20 @@ impl Cache {
     }
 
     /// Free blocks of at least `size` bytes, best fit first.
-    pub fn free_from(&self, list: ListId, size: u64) -> impl DoubleEndedIterator<Item = BlockId> {
-        self.lists[list as usize].free.from(fit_key(size, 0))
+    pub fn free_from(&self, list: ListId, size: u64) -> impl Iterator<Item = BlockId> {
+        self.lists[list as usize].free.from(size)
+    }
+
+    /// The first of [`Cache::free_from`].
+    #[inline]
+    pub fn best_fit(&mut self, list: ListId, size: u64) -> Option<BlockId> {
+        self.lists[list as usize].free.best_fit(size)
+    }
+
+    /// The rest of them, just after [`Cache::best_fit`].
+    #[inline]
+    pub fn worse_fits(&self, list: ListId, size: u64) -> impl Iterator<Item = BlockId> {
+        self.lists[list as usize].free.again_from(size).skip(1)
     }
 
     /// The lists in which emptying the cache would find something.
@@ -192,6 +217,7 @@ impl Cache {
     }
 
     /// Cuts a taken block after `size` bytes, and returns the rest, also taken.
+    #[inline]
     fn split(&mut self, id: BlockId, size: u64) -> BlockId {
         let mut slot = self.blocks[id].data;
         if self.ties != Ties::OldestBlock {
@@ -201,6 +227,7 @@ impl Cache {
     }
 
     /// Keeps the first `size` bytes of a taken block, and lists the rest as free.
+    #[inline]
     pub fn trim(&mut self, id: BlockId, size: u64) {
         let rest = self.split(id, size);
         self.renew(id);
@@ -208,6 +235,7 @@ impl Cache {
     }
 
     /// Marks the part of a split for which PyTorch makes a new object.
+    #[inline]
     fn renew(&mut self, id: BlockId) {
         if self.ties == Ties::OldestBlock {
             self.blocks[id].data.rank = self.new_ranks(1);
@@ -239,19 +267,21 @@ impl Cache {
     }
 
     /// Takes a block out of its list.
+    #[inline]
     pub fn take(&mut self, id: BlockId) {
         let block = &self.blocks[id];
         let list = &mut self.lists[block.data.list as usize];
         if block.data.state == State::Unmapped {
             list.unmapped.remove(&(block.address, id));
         } else {
-            list.free.remove(fit_key(block.size, block.data.rank), id);
+            list.free.remove(entry(block, id));
             self.count(id, |total, bytes| *total -= bytes);
         }
         self.blocks[id].data.state = State::Taken;
     }
 
     /// Lists a taken block as free or unmapped.
+    #[inline]
     pub fn put(&mut self, id: BlockId, state: State) {
         let block = &mut self.blocks[id];
         block.data = Slot { state, freed_at: self.searches, ..block.data };
@@ -259,14 +289,14 @@ impl Cache {
         if state == State::Unmapped {
             list.unmapped.insert((block.address, id));
         } else {
-            let is_new = list.free.insert(fit_key(block.size, block.data.rank), id);
-            self.draws += u64::from(!is_new);
+            list.free.insert(entry(block, id));
             self.count(id, |total, bytes| *total += bytes);
         }
     }
 
     /// Joins a taken block with the neighbours that are in `state`, and lists the whole.
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2474-L2505>
+    #[inline]
     pub fn merge_and_put(&mut self, mut id: BlockId, state: State) -> BlockId {
         if let Some(next) = self[id].next.filter(|&next| self[next].data.state == state) {
             self.take(next);
@@ -286,6 +316,7 @@ impl Cache {
 
     /// The addresses of a free block that could go back to the driver: all of an unsplit segment,
     /// or the whole pages of an expandable one.
+    #[inline]
     pub fn releasable_range(&self, id: BlockId) -> Range<u64> {
         let block = &self.blocks[id];
         let Slot { origin, page, .. } = block.data;
@@ -296,6 +327,7 @@ impl Cache {
         origin + round_up(block.address - origin, page)..block.end() - (block.end() - origin) % page
     }
 
+    #[inline]
     fn count(&mut self, id: BlockId, change: impl Fn(&mut u64, u64)) {
         let (block, range) = (&self.blocks[id], self.releasable_range(id));
         if !range.is_empty() {

@@ -10,6 +10,7 @@ use crate::allocator::version::Version;
 impl Simulator {
     /// Chooses between an expandable best fit and the `larger` free blocks after it.
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2560-L2618>
+    #[inline]
     pub(super) fn best_expandable_fit(
         &self,
         mut best: BlockId,

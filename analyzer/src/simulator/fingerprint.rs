@@ -22,8 +22,7 @@ impl Simulator {
     pub(crate) fn era(&self) -> Option<u64> {
         let stats = &self.stats;
         let ageless = Ties::of(self.version) != Ties::OldestBlock && !self.collects_garbage();
-        let driver = stats.device_allocs + stats.device_frees + stats.retries + stats.ooms;
-        ageless.then_some(driver + self.cache.draws)
+        ageless.then_some(stats.device_allocs + stats.device_frees + stats.retries + stats.ooms)
     }
 
     /// A block's part in the fingerprint.

@@ -9,9 +9,9 @@ mod adopt;
 mod cache;
 mod expandable;
 mod fingerprint;
+mod free_list;
 mod journal;
 mod release;
-mod sorted;
 #[cfg(test)]
 mod tests;
 
@@ -124,6 +124,7 @@ impl Simulator {
     }
 
     /// Sets the most that the driver lets the allocator hold: the device less everyone else's share.
+    #[inline]
     pub fn set_capacity(&mut self, bytes: u64) {
         self.capacity = bytes.min(UNLIMITED);
     }
@@ -142,16 +143,19 @@ impl Simulator {
     }
 
     /// The most that the allocator may hold now.
+    #[inline]
     pub fn limit(&self) -> u64 {
         self.capacity.min(self.cap.unwrap_or(u64::MAX))
     }
 
+    #[inline]
     pub fn stats(&self) -> Stats {
         Stats { inactive_split: self.cache.inactive_split, ..self.stats }
     }
 
     /// Reserved bytes that `empty_cache()` could not give back. It is a little low while frees
     /// are pending, since all of those count as returnable.
+    #[inline]
     pub fn needed(&self) -> u64 {
         self.stats.reserved - self.cache.releasable - (self.stats.active - self.stats.allocated)
     }
@@ -185,6 +189,7 @@ impl Simulator {
 
     /// Frees an allocation, or completes its deferred free. Does nothing if that has happened.
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2397-L2470>
+    #[inline]
     pub fn free(&mut self, key: Key) {
         let Some(Held { id, ticket, imprint }) =
             self.held.get_mut(key as usize).and_then(Option::take)
@@ -225,6 +230,7 @@ impl Simulator {
         self.cache.release_pool(pool);
     }
 
+    #[inline]
     fn hold(&mut self, key: Key, id: BlockId) {
         if self.held.len() <= key as usize {
             self.held.resize(key as usize + 1, None);
@@ -238,11 +244,11 @@ impl Simulator {
     }
 
     /// <https://github.com/pytorch/pytorch/blob/v2.6.0/c10/cuda/CUDACachingAllocator.cpp#L2560-L2618>
-    fn best_fit(&self, list: ListId, size: u64) -> Option<BlockId> {
-        let mut fits = self.cache.free_from(list, size);
-        let mut id = fits.next()?;
+    #[inline]
+    fn best_fit(&mut self, list: ListId, size: u64) -> Option<BlockId> {
+        let mut id = self.cache.best_fit(list, size)?;
         if self.cache[id].data.is_expandable() {
-            id = self.best_expandable_fit(id, fits)?;
+            id = self.best_expandable_fit(id, self.cache.worse_fits(list, size))?;
         }
         let Settings { max_split_size, max_non_split_rounding, .. } = self.settings;
         let too_big = if size < max_split_size {

@@ -34,12 +34,9 @@ impl Simulator {
         let choices: Vec<_> = match enough {
             Some(id) => vec![id],
             None => {
-                let smaller = self
-                    .cache
-                    .free_from(list, oversize)
-                    .rev()
-                    .filter(|&id| self.cache[id].size < wanted);
-                smaller.filter(is_segment).collect()
+                let all = self.cache.free_from(list, oversize);
+                let smaller: Vec<_> = all.take_while(|&id| self.cache[id].size < wanted).collect();
+                smaller.into_iter().rev().filter(is_segment).collect()
             }
         };
         let mut released = 0;
@@ -50,6 +47,7 @@ impl Simulator {
     }
 
     /// `garbage_collection_threshold` works only together with a memory fraction.
+    #[inline]
     pub(super) fn collects_garbage(&self) -> bool {
         self.cap.is_some() && self.settings.garbage_collection_threshold > 0.0
     }

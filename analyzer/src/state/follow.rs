@@ -8,6 +8,9 @@ use anyhow::Result;
 use ingcap::{Chunk, ChunkKind, Decoder, Header};
 use std::ops::ControlFlow;
 
+/// A chunk of fewer events is decoded in less time than it takes to wake another thread.
+const WORTH_READING_AHEAD: usize = 4096;
+
 /// Where a run stops.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) enum Until {
@@ -38,6 +41,26 @@ pub(crate) struct Follower {
     /// The chunks of a checkpoint are being applied, and not passed over as known.
     restating: bool,
     in_doubt: bool,
+    ahead: Option<Ahead>,
+}
+
+/// A second decoder, which works on another core while a chunk is walked.
+#[derive(Default)]
+struct Ahead {
+    decoder: Decoder,
+    /// The sequence number of the chunk that it holds.
+    holds: Option<u64>,
+}
+
+impl Ahead {
+    fn decode(&mut self, recording: &Recording, sequence: u64) {
+        if let Some(index) = recording.index_from(sequence)
+            && self.holds != Some(sequence)
+        {
+            let decoded = recording.decode(index, &mut self.decoder).is_ok();
+            self.holds = decoded.then(|| recording.header(index).sequence);
+        }
+    }
 }
 
 impl Follower {
@@ -66,6 +89,12 @@ impl Follower {
     /// Tells both steps of every free for which both were recorded, even one that completes at once.
     pub fn with_both_steps(mut self) -> Self {
         self.walk.both_steps = true;
+        self
+    }
+
+    /// Decodes each next chunk on another core, for a long reading that nothing runs beside.
+    pub fn reading_ahead(mut self) -> Self {
+        self.ahead = Some(Ahead::default());
         self
     }
 
@@ -121,8 +150,19 @@ impl Follower {
             }
             if self.unfinished {
                 let (chunk, next) = (self.decoder.chunk(), self.next_sequence);
-                match self.walk.chunk(chunk, self.restating, &limit, (recording, next), &mut visit)
-                {
+                let mut walk = || {
+                    self.walk.chunk(chunk, self.restating, &limit, (recording, next), &mut visit)
+                };
+                let walked = match &mut self.ahead {
+                    Some(ahead) if chunk.events.len() >= WORTH_READING_AHEAD => {
+                        rayon::in_place_scope(|scope| {
+                            scope.spawn(|_| ahead.decode(recording, next));
+                            walk()
+                        })
+                    }
+                    _ => walk(),
+                };
+                match walked {
                     ControlFlow::Continue(true) => self.unfinished = false,
                     ControlFlow::Continue(false) => return Ok(None),
                     ControlFlow::Break(value) => return Ok(Some(value)),
@@ -167,7 +207,15 @@ impl Follower {
             self.walk.state.retire_ended();
             self.restating = false;
         }
-        match recording.decode(index, &mut self.decoder) {
+        let decoded = match &mut self.ahead {
+            Some(ahead) if ahead.holds == Some(header.sequence) => {
+                std::mem::swap(&mut self.decoder, &mut ahead.decoder);
+                ahead.holds = None;
+                Ok(self.decoder.chunk())
+            }
+            _ => recording.decode(index, &mut self.decoder),
+        };
+        match decoded {
             Ok(chunk) => self.walk.state.symbols.absorb(&chunk.symbols),
             Err(gap) => {
                 self.in_doubt = true;

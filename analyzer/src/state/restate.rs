@@ -22,7 +22,7 @@ pub(crate) fn follow<B>(
     scope: Scope,
     mut visit: impl FnMut(&Seen) -> ControlFlow<B>,
 ) -> Result<Option<B>> {
-    let mut follower = Follower::new(recording, scope.from.span);
+    let mut follower = Follower::new(recording, scope.from.span).reading_ahead();
     if let Some((pid, _)) = scope.only {
         follower = follower.only([pid]);
     }

@@ -41,7 +41,7 @@ impl Change {
                 (Self::NoDeferral | Self::OneStream, Request::Defer(key)) => {
                     changed.push(Request::Free(key))
                 }
-                (Self::EmptyCacheFirst, Request::RefusedOutside(_)) => {
+                (Self::EmptyCacheFirst, Request::RefusedOutside { .. }) => {
                     changed.extend([Request::EmptyCache, request])
                 }
                 (_, Request::Alloc(alloc)) => changed

@@ -1,7 +1,7 @@
 //! Replays requests that were made up, such as those of a larger batch.
 
 use super::replay::{Origin, Replay, Room};
-use super::verdict::{failure_point, margin, too_close};
+use super::verdict::{failure_point, margin, stranded, too_close};
 use super::{CurvePoint, Outcome, Reason, Request};
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
@@ -60,7 +60,7 @@ pub(crate) fn project(requests: &[Request], machine: &Machine) -> Projection {
         peak_allocated: figures.gauge.peak_allocated,
         peak_reserved: figures.gauge.peak_reserved,
         headroom,
-        peak_stranded: figures.gauge.stranded.high().0 as u64,
+        peak_stranded: stranded(&figures),
         retries: figures.stats.retries,
         driver_calls: figures.driver_calls,
         curve: figures.gauge.curve.points(&[]),

@@ -95,6 +95,7 @@ pub(super) struct Replay {
     allocator: Simulator,
     capacity: u64,
     unseen: u64,
+    asleep: u64,
     cap_is_guessed: bool,
     /// How many allocations have been counted.
     served: u64,
@@ -132,6 +133,7 @@ impl Replay {
             allocator,
             capacity: UNLIMITED,
             unseen: 0,
+            asleep: 0,
             cap_is_guessed: false,
             served: 0,
             inherited_calls: 0,
@@ -213,6 +215,7 @@ impl Replay {
                 self.resize(capacity, outside, neighbours)
             }
             Request::Unseen(bytes) => self.unseen = bytes.min(UNLIMITED),
+            Request::Asleep(bytes) => self.set_asleep(bytes),
             Request::Cap(cap) => self.set_cap(&cap),
             Request::HiddenCap(bytes) => {
                 self.cap_is_guessed = true;
@@ -225,7 +228,7 @@ impl Replay {
                     *self.allocator.settings_mut() = settings.clone();
                 }
             }
-            Request::RefusedOutside(size) => self.ask_outside(size),
+            Request::RefusedOutside { size, least } => self.ask_outside(size, least),
         }
     }
 
@@ -302,13 +305,24 @@ impl Replay {
     }
 
     /// The allocator does not give back its cache for others.
-    fn ask_outside(&mut self, size: u64) {
+    fn ask_outside(&mut self, size: u64, least: u64) {
         let free = self.usable().saturating_sub(self.allocator.stats().reserved);
-        if size > free || (self.figures.room == Room::Recorded && !self.origin.knows_capacity) {
-            return self.stop_at(size, size.saturating_sub(free), true);
+        if least > free || (self.figures.room == Room::Recorded && !self.origin.knows_capacity) {
+            return self.stop_at(size, least.saturating_sub(free), true);
         }
-        self.figures.spare_at_oom = Some(free - size);
-        self.readings.add(Reading::outside(size, (free - size) as i64));
+        self.figures.spare_at_oom = Some(free - least);
+        self.readings.add(Reading::outside(least, (free - least) as i64));
+    }
+
+    /// Waking is a call from outside the allocator, so no cache is given back for it.
+    fn set_asleep(&mut self, bytes: u64) {
+        let woken = self.asleep.saturating_sub(bytes);
+        self.asleep = bytes.min(UNLIMITED);
+        let short_by = self.allocator.stats().reserved.saturating_sub(self.usable());
+        let sure = woken > 0 && short_by > self.capacity / READING_ERROR;
+        if sure && self.figures.room != Room::Guided {
+            self.stop_at(0, short_by, false);
+        }
     }
 
     fn stop_at(&mut self, size: u64, short_by: u64, as_recorded: bool) {
@@ -329,7 +343,9 @@ impl Replay {
 
     #[inline]
     fn usable(&self) -> u64 {
-        (self.capacity + self.figures.raised_by).saturating_sub(self.unseen).min(UNLIMITED)
+        (self.capacity + self.figures.raised_by + self.asleep)
+            .saturating_sub(self.unseen)
+            .min(UNLIMITED)
     }
 
     /// Notes the state after an allocation of `size` bytes, and returns what is left.

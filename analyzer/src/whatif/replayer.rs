@@ -52,12 +52,15 @@ impl<'a> Replayer<'a> {
     }
 
     /// Tries `changes`, and with `settings` the likeliest settings. Settings only win back what
-    /// the allocator wastes, so the others follow only if it was `wasteful` and none of those fits.
+    /// the allocator wastes, so the others follow only if it was `wasteful`, and if they
+    /// could do better than those.
     pub fn fixes(&mut self, changes: &[Change], settings: bool, wasteful: bool) -> WhatIf {
         let breadth = if settings { Breadth::Likeliest } else { Breadth::Recorded };
         let options = Options { changes: changes.to_vec(), breadth, ..Options::default() };
         let result = self.search_checked(&options);
-        let found = result.improvements().any(|trial| trial.outcome == Outcome::Fits);
+        let unbeatable =
+            |trial: &Trial| trial.outcome == Outcome::Fits || (result.died && trial.wastes_nothing);
+        let found = result.improvements().any(unbeatable);
         if settings && wasteful && !found && !self.tensors_alone_overflow() {
             return self.search_checked(&Options { breadth: Breadth::All, ..options });
         }

@@ -22,13 +22,19 @@ pub(crate) enum Request {
     },
     /// Bytes in blocks from before the recording that no event describes.
     Unseen(u64),
+    /// Bytes of segments whose memory a library has taken off the card for a while.
+    Asleep(u64),
     Cap(MemoryCap),
     /// The highest that a memory fraction can have been, where it was not recorded.
     HiddenCap(u64),
     /// The job applied the settings with this index.
     Configure(usize),
-    /// The job died when a call from outside the allocator was refused this many bytes.
-    RefusedOutside(u64),
+    /// The job died when a call from outside the allocator was refused `size` bytes. A call that
+    /// names no size, such as one that makes a stream, needed at least `least`.
+    RefusedOutside {
+        size: u64,
+        least: u64,
+    },
 }
 
 impl Request {

@@ -3,6 +3,7 @@
 use super::baseline::{Baseline, DRIVER_SLACK};
 use super::requests::Request;
 use crate::allocator::rules;
+use crate::simulator::UNLIMITED;
 use crate::state::{Fact, Seen};
 
 #[derive(Default)]
@@ -10,6 +11,7 @@ pub(super) struct Surroundings {
     samples_used: usize,
     settings_used: usize,
     room: Option<Request>,
+    asleep: u64,
     /// Nothing changes before this count of events, nor before this time.
     calm_until: (u64, u64),
     /// The most that other processes held.
@@ -26,6 +28,19 @@ impl Surroundings {
         }
     }
 
+    /// Follows a call that put memory to sleep or woke it.
+    pub fn after_call(&mut self, baseline: &Baseline, seen: &Seen, requests: &mut Vec<Request>) {
+        if seen.counters().asleep != self.asleep {
+            self.update(baseline, seen, requests);
+        }
+    }
+
+    /// What was free on the card as far as the last room tells, if that is known.
+    pub fn free(&self, seen: &Seen) -> Option<u64> {
+        let Some(Request::Room { capacity, .. }) = self.room else { return None };
+        (capacity < UNLIMITED).then(|| capacity.saturating_sub(seen.counters().reserved))
+    }
+
     fn update(&mut self, baseline: &Baseline, seen: &Seen, requests: &mut Vec<Request>) {
         let (history, applied) = (baseline.allocator, &baseline.process.settings);
         while applied.get(self.settings_used).is_some_and(|(ns, _)| *ns <= seen.at.time_ns) {
@@ -38,6 +53,10 @@ impl Surroundings {
             history.series.get(self.samples_used).map_or(u64::MAX, |next| next.start.events),
             applied.get(self.settings_used).map_or(u64::MAX, |(ns, _)| *ns),
         );
+        let asleep = seen.counters().asleep;
+        if std::mem::replace(&mut self.asleep, asleep) != asleep {
+            requests.push(Request::Asleep(asleep));
+        }
         let Some(sample) = history.series.get(self.samples_used.saturating_sub(1)) else { return };
 
         let mut capacity = sample.capacity;

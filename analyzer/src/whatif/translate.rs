@@ -118,6 +118,8 @@ impl<'a> Translator<'a> {
             pools_differ: pools.len() > 1,
             // PyTorch numbers the pools of graphs (n, 0), and those that the job makes (0, n).
             makes_pools: pools.iter().any(|pool| pool >> 32 == 0),
+            pool_has_own_allocator: self.contents.pool_has_own_allocator
+                || self.baseline.allocator.slept,
             neighbours: self.surroundings.neighbours,
             ..self.contents
         }
@@ -179,9 +181,11 @@ impl<'a> Translator<'a> {
             Fact::Call(call) if is_fatal => {
                 self.settle();
                 self.surroundings.catch_up(self.baseline, seen, &mut self.requests);
-                self.requests.push(Request::RefusedOutside(call.size));
+                let unnamed = self.surroundings.free(seen).filter(|_| call.size == 0);
+                let least = unnamed.map_or(call.size, |free| free + 1);
+                self.requests.push(Request::RefusedOutside { size: call.size, least });
             }
-            Fact::Call(call) => self.note_call(&call),
+            Fact::Call(call) => self.note_call(seen, &call),
             Fact::Note(&Note::MemoryCap(cap))
                 if (cap.pid, cap.device) == (history.pid, history.device) =>
             {
@@ -191,11 +195,21 @@ impl<'a> Translator<'a> {
         }
     }
 
-    fn note_call(&mut self, call: &Call) {
+    fn note_call(&mut self, seen: &Seen, call: &Call) {
+        self.surroundings.after_call(self.baseline, seen, &mut self.requests);
+        if call.reset {
+            // Its tensors have vanished, and their segments go with them.
+            self.settle();
+            self.requests.push(Request::EmptyCache);
+        }
         self.doings.refused |= call.refused && call.by_allocator;
         if call.succeeded && !call.nested && call.op.effect() == Effect::Allocates {
             let foreign = !call.by_allocator && call.library != StringId::NONE;
             self.doings.foreign_call = foreign.then_some(call.size);
+            if foreign {
+                // It may have needed what `empty_cache()` gave back, though no request follows.
+                self.surroundings.catch_up(self.baseline, seen, &mut self.requests);
+            }
         }
     }
 

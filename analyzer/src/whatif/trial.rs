@@ -29,6 +29,8 @@ pub(crate) struct Trial {
     pub spare_at_oom: Option<u64>,
     /// Where steps vary: by how many percent the largest could grow into the headroom.
     pub room_for_larger_step: Option<u64>,
+    /// It never strands more than the error of a replay, so no setting can do better for sure.
+    pub wastes_nothing: bool,
     pub retries: u64,
     /// How many of the OOMs that the job caught still happen.
     pub caught_ooms: u64,
@@ -134,7 +136,7 @@ pub(crate) enum Reason {
 pub(crate) enum FailurePoint {
     /// On the request that the job died on.
     SameRequest,
-    /// When others took memory that its tensors needed.
+    /// When others took memory that it held.
     CrowdedOut,
     /// `number` counts from 1.
     Allocation { number: u64, size: u64 },

@@ -105,7 +105,9 @@ impl<'a> Judge<'a> {
 
     fn headroom(&self, scenario: &Scenario, figures: &Figures) -> Option<i64> {
         let spare = figures.spare_at_oom.filter(|_| self.changes_only_the_end(scenario, figures));
-        figures.limit.and(spare.map(|spare| spare as i64).or(margin(figures)))
+        // How much a call that names no size lacked is unknown.
+        let known = figures.stop.is_none_or(|stop| !stop.as_recorded || stop.size > 0);
+        figures.limit.filter(|_| known).and(spare.map(|spare| spare as i64).or(margin(figures)))
     }
 
     fn room_for_larger_step(&self, scenario: &Scenario, figures: &Figures) -> Option<u64> {
@@ -123,12 +125,18 @@ impl<'a> Judge<'a> {
             Some(_) => self
                 .control
                 .stop
-                .filter(|stop| stop.as_recorded && stop.short_by > 0)
+                .filter(|stop| stop.as_recorded && stop.short_by > 0 && stop.size > 0)
                 .map(shortfall),
         };
+        // The timeline leaves out memory that is asleep, which PyTorch and the replays count.
+        let history = self.baseline.allocator;
+        let (peak_allocated, peak_reserved) = match history.slept {
+            true => (trial.peak_allocated, trial.peak_reserved),
+            false => (history.peak_allocated.counters.allocated, self.baseline.proven()),
+        };
         Trial {
-            peak_allocated: self.baseline.allocator.peak_allocated.counters.allocated,
-            peak_reserved: self.baseline.proven(),
+            peak_allocated,
+            peak_reserved,
             headroom: self.recorded_limit().and(headroom),
             spare_at_oom: None,
             room_for_larger_step: trial
@@ -151,6 +159,7 @@ impl<'a> Judge<'a> {
             headroom: self.headroom(scenario, figures),
             spare_at_oom: limit.and(figures.spare_at_oom),
             room_for_larger_step: self.room_for_larger_step(scenario, figures),
+            wastes_nothing: limit.is_some_and(|limit| !is_much(stranded(figures), limit)),
             retries: figures.stats.retries,
             caught_ooms,
             driver_calls,
@@ -214,11 +223,10 @@ impl<'a> Judge<'a> {
             (figures.spare_at_oom.unwrap_or(headroom), figures.spare_at_oom.is_some());
         let predicted = !self.changes_only_the_end(scenario, figures);
         let (climb, rise) = (gauge.fullness.overshoot(), gauge.fullness.rise());
-        let (stranded, growth) = gauge.stranded.high();
-        let stranded = stranded as u64;
+        let (stranded, growth) = (stranded(figures), gauge.stranded.high().1);
         let at_worst =
             figures.stats.peak_allocated + stranded + (STRANDING_HORIZON * growth).max(stranded);
-        let strands_much = stranded >= limit / PEAK_ERROR && at_worst > limit;
+        let strands_much = is_much(stranded, limit) && at_worst > limit;
         let goes_on = !self.baseline.finished();
         let larger = self.room_for_larger_step(scenario, figures).unwrap_or(u64::MAX);
         let risks = [
@@ -227,7 +235,7 @@ impl<'a> Judge<'a> {
             (died && spare < limit / LEAST_SPARE, Reason::LittleToSpare { headroom }),
             (died && climb.saturating_mul(OVERSHOOT_HORIZON) > spare, Reason::ClimbCutShort(climb)),
             (died && predicted && strands_much, Reason::StrandsMore(stranded)),
-            (is_too_close(headroom, limit), Reason::TooClose { headroom }),
+            (!is_much(headroom, limit), Reason::TooClose { headroom }),
             (goes_on && rise.saturating_mul(RISE_HORIZON) > spare, Reason::SteadyRise(rise)),
         ];
         first_that_holds(risks)
@@ -238,13 +246,18 @@ fn first_that_holds(reasons: impl IntoIterator<Item = (bool, Reason)>) -> Option
     reasons.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| reason)
 }
 
-fn is_too_close(headroom: u64, limit: u64) -> bool {
-    headroom < limit / PEAK_ERROR
+/// Whether an amount stands out from the error of a replay.
+fn is_much(bytes: u64, limit: u64) -> bool {
+    bytes >= limit / PEAK_ERROR
+}
+
+pub(super) fn stranded(figures: &Figures) -> u64 {
+    figures.gauge.stranded.high().0 as u64
 }
 
 pub(super) fn too_close(headroom: i64, limit: u64) -> Option<Reason> {
     let headroom = headroom.max(0) as u64;
-    is_too_close(headroom, limit).then_some(Reason::TooClose { headroom })
+    (!is_much(headroom, limit)).then_some(Reason::TooClose { headroom })
 }
 
 /// What was left at the tightest moment, or negated, what the failed request lacked.

@@ -71,6 +71,7 @@ impl Trial {
 impl Display for Reason {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str(&match *self {
+            Self::JobDied { request: 0 } => "the job died when a CUDA call found no memory".into(),
             Self::JobDied { request } => format!("the job died on a request for {}", bytes(request)),
             Self::Fails(point) => point.to_string(),
             Self::FailsAfterLoss(point) => format!("{point}, but lost events may be the cause"),
@@ -135,7 +136,7 @@ impl Display for FailurePoint {
         match *self {
             Self::SameRequest => f.write_str("it fails on the same request"),
             Self::CrowdedOut => {
-                f.write_str("what is in use does not fit beside the rest of the GPU's users")
+                f.write_str("what PyTorch holds leaves too little for the GPU's other users")
             }
             Self::Allocation { number, size } => {
                 write!(f, "it fails at allocation {}, of {}", count(number), bytes(size))

@@ -95,3 +95,63 @@ fn a_curve_follows_the_recording_and_keeps_its_peaks() {
         assert!(trial.curve.is_sorted_by(|a, b| a.at.events < b.at.events));
     }
 }
+
+#[test]
+fn a_refused_call_that_names_no_size_needed_more_than_was_free() {
+    let script = |job: &mut Job| {
+        job.share_with(500);
+        (0..5).try_for_each(|_| job.scratch(15_480))?;
+        job.write(Op::CuMemAlloc, Event { result: 2, ..Event::default() });
+        Err(OutOfMemory { short_by: 0 })
+    };
+    let result = record(Job::new(""), script, &everything());
+    assert!(result.runs.iter().all(|trial| trial.outcome != Fits) && result.caveats.is_empty());
+    assert_eq!(changed(&result, Change::EmptyCacheFirst).outcome, Fits);
+}
+
+#[test]
+fn the_search_for_a_fix_stops_only_where_a_full_one_finds_no_better() {
+    let (mut stopped, mut widened) = (0, 0);
+    for seed in 0..12 {
+        // Weights that load behind larger temporaries, or requests of mixed sizes.
+        let script = |job: &mut Job| match seed % 2 {
+            0 => loop {
+                job.share_with(500);
+                job.scratch(500 + 10 * seed)?;
+                job.alloc(270)?;
+            },
+            _ => serving(job, seed, 14_000, 2000),
+        };
+        let mut job = Job::new("");
+        let ended = script(&mut job);
+        let (short, full) = job.replay(ended, |mut replayer| {
+            (replayer.fixes(&[], true, true), replayer.search(&Options::default()).unwrap())
+        });
+        assert_eq!(short.runs[0].outcome, full.runs[0].outcome, "seed {seed}");
+        stopped += u64::from(short.runs.len() < full.runs.len());
+        widened += u64::from(short.runs.len() == full.runs.len());
+    }
+    assert!(stopped > 0 && widened > 0, "{stopped} {widened}");
+}
+
+#[test]
+fn memory_that_is_asleep_can_be_used_and_must_be_given_back_for_waking() {
+    let machine = Machine {
+        settings: Default::default(),
+        version: crate::Version::NEWEST,
+        device_total: 8000 * MIB,
+        capacity: 8000 * MIB,
+    };
+    let outcome = |before_waking| {
+        let requests = [
+            Request::alloc_on(0, 6000 * MIB, 0, 1),
+            Request::Asleep(6000 * MIB),
+            Request::alloc(1, 5000 * MIB),
+            Request::Free(1),
+            before_waking,
+            Request::Asleep(0),
+        ];
+        project(&requests, &machine).outcome
+    };
+    assert_eq!([Request::EmptyCache, Request::Free(1)].map(outcome), [Fits, Fails]);
+}

@@ -7,7 +7,7 @@ use crate::input::recording::Recording;
 use crate::simulator::{Action, Key, OutOfMemory, Request, Simulator, Stats};
 use crate::timeline::{Filter, Timeline};
 use crate::units::{MIB, SECOND};
-use crate::whatif::{Options, WhatIf, search};
+use crate::whatif::{Options, Replayer, WhatIf};
 use ingcap::{
     Capture, Event, Exit, Gpu, GpuSample, GpuUser, MemoryCap, Note, Op, Process, Source, Writer,
 };
@@ -194,19 +194,24 @@ impl Job {
     }
 
     /// Ends the job, and replays its capture.
-    pub fn what_if(mut self, ended: Ended, options: &Options) -> anyhow::Result<WhatIf> {
+    pub fn what_if(self, ended: Ended, options: &Options) -> anyhow::Result<WhatIf> {
+        self.replay(ended, |mut replayer| replayer.search(options))
+    }
+
+    pub fn replay<T>(mut self, ended: Ended, ask: impl FnOnce(Replayer) -> T) -> T {
         self.describe();
         self.note(Note::Exit(Exit {
             pid: PID,
             code: Some(ended.is_err().into()),
             ..Exit::default()
         }));
-        let recording = Recording::from_memory("job", self.writer.finish()?).unwrap();
+        let recording = Recording::from_memory("job", self.writer.finish().unwrap()).unwrap();
         let timeline = Timeline::build(
             &recording,
             &Filter { since_ns: self.since_ns, ..Filter::default() },
             &|_| {},
-        )?;
-        search(&recording, &timeline, &timeline.allocators[0], options)
+        )
+        .unwrap();
+        ask(Replayer::new(&recording, &timeline, &timeline.allocators[0]))
     }
 }
