@@ -8,7 +8,7 @@ use crate::{input, render, share, whatif};
 use anyhow::Result;
 
 /// Errors are fine. Only a panic, a hang or runaway memory is a finding.
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub fn exercise(bytes: &[u8]) {
     // Coverage is repeatable only on one thread. After the first call, this fails harmlessly.
     let _ = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global();
@@ -49,7 +49,7 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
                 }
             }
         }
-        (1, _) => perfetto::write(&recordings, since_ns, &mut std::io::sink())?,
+        (1, _) => perfetto::trace(&analysis, &mut std::io::sink())?,
         (2, _) => drop(share::prepare([(*recording, timeline)], 20_000, false)?),
         (3, Some(allocator)) => drop(torch::snapshot(recording, timeline, allocator)),
         (4, _) => {
@@ -69,7 +69,7 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
             let callers = report::callers::callers(&analysis, Default::default(), 15);
             render::processes::callers(&callers, true).to_markdown();
             render::info::info(&report::info::info(&analysis, &[])).to_text();
-            render::diff::diff(&report::diff::diff(&report, &analysis)?).to_text();
+            render::diff::diff(&report::diff::diff(&analysis, &analysis, None)?).to_text();
         }
     }
     Ok(())

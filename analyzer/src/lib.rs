@@ -22,7 +22,7 @@ mod demo;
 mod diagnosis;
 mod export;
 mod findings;
-#[cfg(any(fuzzing, test))]
+#[cfg(any(feature = "fuzzing", test))]
 mod fuzzing;
 mod input;
 mod mcp;
@@ -36,6 +36,7 @@ mod state;
 mod tables;
 mod timeline;
 mod units;
+mod watch;
 mod whatif;
 
 pub use allocator::settings::{Settings, SettingsError};
@@ -43,5 +44,6 @@ pub use allocator::version::Version;
 pub use cli::run;
 #[doc(hidden)]
 pub use demo::job as synthetic;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
 pub use fuzzing::exercise;

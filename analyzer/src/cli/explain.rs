@@ -4,6 +4,7 @@ use super::reports::{Format, Scope, analyse};
 use super::{Status, warn};
 use crate::findings::Severity;
 use crate::input::{self, Evidence, Input};
+use crate::report::budget::{Budget, Budgeted, parse_limit};
 use crate::report::log::LogReport;
 use crate::timeline::Filter;
 use crate::{render, report};
@@ -39,6 +40,9 @@ pub(super) struct ExplainOptions {
     /// Exit with 1 if a finding is at least this severe
     #[arg(long, value_name = "SEVERITY")]
     fail_on: Option<Severity>,
+    /// Exit with 1 on an OOM, or if any process's tensors peak above this, such as 70GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
+    max_peak: Option<u64>,
     #[command(flatten)]
     scope: Scope,
     #[command(flatten)]
@@ -70,13 +74,16 @@ pub(super) fn run(args: Args) -> Result<Status> {
 fn explain_logs(report: &LogReport, options: &ExplainOptions) -> Result<Status> {
     let Filter { since_ns, pid, device } = options.scope.filter();
     ensure!(
-        since_ns.is_none() && pid.is_none() && device.is_none() && !options.per_process,
-        "--since, --pid, --device and --per-process need a capture, and this is a log"
+        options.max_peak.or(since_ns).is_none()
+            && pid.is_none()
+            && device.is_none()
+            && !options.per_process,
+        "--since, --pid, --device, --per-process and --max-peak need a capture, and this is a log"
     );
     let document = || render::log::document(report, options.stacks);
     options.format.print(&render::log::json(report), document)?;
     // Running out of memory is as severe as anything gets.
-    Ok(if options.fail_on.is_some() { Status::Failed } else { Status::Reported })
+    Ok(Status::failing_if(options.fail_on.is_some()))
 }
 
 pub(super) fn explain_input(input: &Input, options: &ExplainOptions) -> Result<Status> {
@@ -84,7 +91,12 @@ pub(super) fn explain_input(input: &Input, options: &ExplainOptions) -> Result<S
         Ok(report::explain::explain(analysis, options.per_process))
     })?;
     report.add_unread(&input.warnings);
-    options.format.print(&report, || render::explain::explain(&report, options.stacks))?;
+    let budget = options.max_peak.map(|limit| Budget::of_peak(&report, limit)).transpose()?;
+    options.format.print(&Budgeted { report: &report, budget }, || {
+        let mut doc = render::explain::explain(&report, options.stacks);
+        budget.iter().for_each(|budget| render::diff::budget(&mut doc, budget));
+        doc
+    })?;
     let met = options.fail_on.is_some_and(|limit| report.worst() >= Some(limit));
-    Ok(if met { Status::Failed } else { Status::Reported })
+    Ok(Status::failing_if(met || budget.is_some_and(|budget| budget.broken)))
 }

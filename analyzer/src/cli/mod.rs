@@ -16,6 +16,7 @@ mod reports;
 mod share;
 mod simulate;
 mod sql;
+mod watch;
 
 use crate::input::{self, Input};
 use crate::render::plain::plain;
@@ -43,6 +44,8 @@ enum Command {
     Callers(callers::Args),
     /// Compare two runs, to see whether a fix worked
     Diff(diff::Args),
+    /// Follow a job's memory while it is being recorded
+    Watch(watch::Args),
     /// Say what is inside a capture, and whether it is whole
     Info(info::Args),
     /// Explain a synthetic incident, with no GPU or capture needed
@@ -66,8 +69,14 @@ enum Command {
 /// How a command that gave its output ends.
 enum Status {
     Reported,
-    /// `--fail-on` was met.
+    /// `--fail-on` was met, or a budget was broken.
     Failed,
+}
+
+impl Status {
+    fn failing_if(failed: bool) -> Self {
+        if failed { Self::Failed } else { Self::Reported }
+    }
 }
 
 /// Runs the command that the process's arguments name.
@@ -89,6 +98,7 @@ fn dispatch(command: Command) -> Result<Status> {
         Command::Layout(args) => layout::run(args),
         Command::Callers(args) => callers::run(args),
         Command::Diff(args) => diff::run(args),
+        Command::Watch(args) => watch::run(args),
         Command::Info(args) => info::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Simulate(args) => simulate::run(args),

@@ -10,6 +10,7 @@ pub(crate) mod recording;
 mod snapshot;
 mod sniff;
 mod stream;
+pub(crate) mod tail;
 pub(crate) mod window;
 
 use crate::units::{bytes, counted, duration};

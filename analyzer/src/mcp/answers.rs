@@ -58,7 +58,8 @@ pub(super) struct Explain {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Callers {
-    /// Rank by "peak" (bytes live at the peak, the default), "bytes", "calls" or "time".
+    /// Rank by "peak" (bytes live at the peak, the default), "bytes", "calls" or "time". Or
+    /// group by "category" (what the tensors are for) or by "layer".
     by: Option<String>,
     /// How many lines to list: 15 by default, 100 at most.
     top: Option<usize>,
@@ -126,7 +127,8 @@ impl Question for Callers {
     fn answer(self, inputs: &Inputs) -> Result<Value> {
         let input = &*self.scope.open(inputs)?;
         let order = |text: &str| {
-            Order::from_str(text, true).map_err(|_| "expected peak, bytes, calls or time".into())
+            Order::from_str(text, true)
+                .map_err(|_| "expected peak, bytes, calls, time, category or layer".into())
         };
         let by = parse("by", &self.by, order)?.unwrap_or_default();
         let analysis = self.scope.analyse(input)?;

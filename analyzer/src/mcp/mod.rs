@@ -97,7 +97,7 @@ impl Server {
         self.ask(runs::List).await
     }
 
-    /// Run one read-only SQLite SELECT over the tables events, allocations, segments, frames and
+    /// Run one read-only SQLite SELECT over the tables events, allocations, segments, steps, frames and
     /// processes. The `schema` tool describes them.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
     async fn run_sql(&self, Parameters(args): Parameters<answers::Sql>) -> CallToolResult {

@@ -58,7 +58,7 @@ impl Question for Diff {
         let (before, after) = (inputs.named(Some(&before))?, inputs.named(Some(&after))?);
         let first = Analysis::new(&before.recordings, &Filter::default(), &|_| {})?;
         let second = Analysis::new(&after.recordings, &Filter::default(), &|_| {})?;
-        let diff = report::diff::diff(&report::explain::without_replay(&first), &second)?;
+        let diff = report::diff::diff(&first, &second, None)?;
         let mut answer = serde_json::to_value(diff)?;
         let warnings =
             [before.warnings.clone(), first.losses(), after.warnings.clone(), second.losses()];

@@ -2,15 +2,26 @@
 
 use super::document::{Document, Tone};
 use super::table::Table;
+use super::wording::diff::signed;
 use crate::findings::Kind;
-use crate::report::diff::{Change, Diff};
+use crate::report::budget::Budget;
+use crate::report::diff::{Change, Diff, Outcome};
 use crate::report::explain::Status;
 use crate::units::{bytes, count};
 
 pub(crate) fn diff(diff: &Diff) -> Document {
     let mut doc = Document::default();
     let (before, after) = (&diff.before, &diff.after);
-    doc.heading(if after.status == Status::Oom { Tone::Bad } else { Tone::Plain }, &diff.verdict);
+    let tone = match diff.verdict.outcome {
+        _ if after.status == Status::Oom => Tone::Bad,
+        Outcome::Neither if diff.verdict.grew() => Tone::Warning,
+        Outcome::Gone => Tone::Good,
+        _ => Tone::Plain,
+    };
+    doc.heading(tone, diff.verdict.to_string());
+    diff.reason.iter().for_each(|reason| doc.text(reason.to_string()));
+    doc.field("Before", before.place());
+    doc.field("After", after.place());
     for (label, kinds) in
         [("Resolved", &diff.resolved), ("Remaining", &diff.remaining), ("New", &diff.new)]
     {
@@ -21,41 +32,53 @@ pub(crate) fn diff(diff: &Diff) -> Document {
             );
         }
     }
-    let mut table = Table::new(&["", ">Before", ">After", ">Change"]);
-    table.row(row("Peak allocated", before.peak_allocated_bytes, after.peak_allocated_bytes));
-    table.row(row(
-        "Peak reserved",
-        Some(before.peak_reserved_bytes),
-        Some(after.peak_reserved_bytes),
-    ));
-    for (what, old, new) in [
-        ("Allocations", before.allocations, after.allocations),
-        ("Retries", before.retries, after.retries),
-        ("OOMs", before.ooms, after.ooms),
-    ] {
-        table.row([what.into(), count(old), count(new), signed(old, new, count)]);
-    }
-    doc.table(table);
+    diff.budget.iter().for_each(|each| budget(&mut doc, each));
 
-    let moment = |at| if at == "oom" { "OOM" } else { at };
-    let titles = [
-        format!(">Before, at the {}", moment(before.at)),
-        format!(">After, at the {}", moment(after.at)),
-    ];
-    let table = |changes: &[Change]| {
-        let mut table = Table::new(&["", &titles[0], &titles[1], ">Change"]);
-        changes.iter().for_each(|change| {
-            table.row(row(&change.what, change.before_bytes, change.after_bytes))
-        });
+    let table = |rows: Vec<[String; 4]>| {
+        let mut table = Table::new(&["", ">Before", ">After", ">Change"]);
+        rows.into_iter().for_each(|row| table.row(row));
         table
     };
-    doc.heading(Tone::Plain, "Where the memory was");
-    doc.table(table(&diff.ledger));
+    let rows = |changes: &[Change]| {
+        changes.iter().map(|c| row(&c.what, c.before_bytes, c.after_bytes)).collect()
+    };
+    if !diff.categories.is_empty() {
+        let each = diff.categories.iter();
+        let each =
+            each.map(|c| row(&c.category.label(), Some(c.before_bytes), Some(c.after_bytes)));
+        doc.heading(Tone::Plain, "What the tensors were for");
+        doc.table(table(each.collect()));
+    }
     if !diff.sites.is_empty() {
         doc.heading(Tone::Plain, "Live memory by line, where it changed");
-        doc.table(table(&diff.sites));
+        doc.table(table(rows(&diff.sites)));
     }
+    doc.heading(Tone::Plain, "Where the memory was");
+    doc.table(table(rows(&diff.ledger)));
+
+    let mut totals = vec![
+        row("Peak allocated", before.peak_allocated_bytes, after.peak_allocated_bytes),
+        row("Peak reserved", Some(before.peak_reserved_bytes), Some(after.peak_reserved_bytes)),
+    ];
+    if before.step_peak_bytes.or(after.step_peak_bytes).is_some() {
+        totals.push(row("Peak of a typical step", before.step_peak_bytes, after.step_peak_bytes));
+    }
+    let counts = [
+        ("Steps", before.steps.zip(after.steps)),
+        ("Allocations", Some((before.allocations, after.allocations))),
+        ("Retries", Some((before.retries, after.retries))),
+        ("OOMs", Some((before.ooms, after.ooms))),
+    ];
+    totals.extend(counts.into_iter().filter_map(|(what, pair)| {
+        pair.map(|(old, new)| [what.into(), count(old), count(new), signed(old, new, count)])
+    }));
+    doc.heading(Tone::Plain, "The whole runs");
+    doc.table(table(totals));
     doc
+}
+
+pub(crate) fn budget(doc: &mut Document, budget: &Budget) {
+    doc.heading(if budget.broken { Tone::Bad } else { Tone::Good }, budget.to_string());
 }
 
 fn row(what: &str, before: Option<u64>, after: Option<u64>) -> [String; 4] {
@@ -66,12 +89,4 @@ fn row(what: &str, before: Option<u64>, after: Option<u64>) -> [String; 4] {
         show(after),
         before.zip(after).map_or(String::new(), |(old, new)| signed(old, new, bytes)),
     ]
-}
-
-fn signed(old: u64, new: u64, show: fn(u64) -> String) -> String {
-    match new.cmp(&old) {
-        std::cmp::Ordering::Equal => String::new(),
-        std::cmp::Ordering::Greater => format!("+{}", show(new - old)),
-        std::cmp::Ordering::Less => format!("-{}", show(old - new)),
-    }
 }

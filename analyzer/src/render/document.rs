@@ -70,7 +70,7 @@ impl Document {
     }
 
     /// For a file or a pipe, where a table may be as wide as it needs.
-    #[cfg(any(fuzzing, test))]
+    #[cfg(any(feature = "fuzzing", test))]
     pub fn to_text(&self) -> String {
         self.to_terminal(None)
     }

@@ -11,4 +11,5 @@ pub(crate) mod plain;
 pub(crate) mod processes;
 pub(crate) mod simulate;
 pub(crate) mod table;
+pub(crate) mod watch;
 pub(crate) mod wording;

@@ -1,6 +1,7 @@
 //! The values that commands print. Their fields are the JSON contract: add to them, never rename.
 
 pub(crate) mod allocator;
+pub(crate) mod budget;
 pub(crate) mod callers;
 pub(crate) mod diff;
 pub(crate) mod explain;

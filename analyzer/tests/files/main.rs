@@ -6,6 +6,7 @@ mod forms;
 mod logs;
 mod several;
 mod share;
+mod watch;
 
 use ingcap::{Capture, Coverage, Event, Frame, Missing, Note, Op, Process, Source, Writer};
 use serde_json::Value;

@@ -1,5 +1,6 @@
 //! The reports, as the command line gives them for the captures in `corpus/`.
 
+mod budgets;
 mod demos;
 mod driver;
 mod real;

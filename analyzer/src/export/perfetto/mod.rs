@@ -24,16 +24,6 @@ const FIRST_SPARE_PID: u32 = 1 << 22;
 /// A device's steps and phases are shown as threads, numbered from here.
 const FIRST_SPARE_TID: u32 = 1 << 23;
 
-#[cfg(any(fuzzing, test))]
-pub(crate) fn write(
-    recordings: &[Recording],
-    since_ns: Option<u64>,
-    out: &mut dyn Write,
-) -> Result<()> {
-    let filter = crate::timeline::Filter { since_ns, ..Default::default() };
-    trace(&Analysis::new(recordings, &filter, &|_| {})?, out)
-}
-
 /// Covers each timeline's window.
 pub(crate) fn trace(analysis: &Analysis, out: &mut dyn Write) -> Result<()> {
     out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;

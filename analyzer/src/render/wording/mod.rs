@@ -4,9 +4,11 @@
 
 mod causes;
 mod caveats;
+pub(super) mod diff;
 pub(crate) mod fixes;
 pub(super) mod log;
 mod places;
 pub(super) mod steps;
 mod trials;
 mod verdict;
+pub(super) mod watch;
