@@ -16,11 +16,8 @@ int cudaMalloc(void **address, size_t size) {
 void report(void) __asm__(USAGE);
 void report(void) { reports++; }
 
-/* Something for RTLD_NEXT to look past. */
-int getloadavg(double *loads, int count) { return -1; }
-
+/* RTLD_NEXT counts from the caller. The recorder's library comes after this one and exports that
+ * name, so it is not found if that library has made the call in this one's place. */
 __attribute__((destructor)) static void tell(void) {
-  int (*next)(double *, int) = dlsym(RTLD_NEXT, "getloadavg");
-  void *own = dlsym(RTLD_DEFAULT, "getloadavg");
-  if (mallocs) printf("[%d, %d, %d]\n", mallocs, reports, next && next != own);
+  if (mallocs) printf("[%d, %d, %d]\n", mallocs, reports, dlsym(RTLD_NEXT, "__gmon_start__") != NULL);
 }
