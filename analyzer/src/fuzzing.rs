@@ -64,7 +64,10 @@ fn stages(bytes: &[u8], choice: usize) -> Result<()> {
             let layouts = report::layout::layouts(&analysis, Default::default())?;
             render::layout::layouts(&layouts, 24, Some(choice % 100 + 1)).to_text();
         }
-        (6, _) => drop(render::html::html(&report::page::page(&analysis, &report), &report)?),
+        (6, _) => {
+            let (report, evidence) = report::explain::explored(&analysis);
+            render::html::html(&report::page::page(&analysis, &evidence, &report), &report)?;
+        }
         _ => {
             let callers = report::callers::callers(&analysis, Default::default(), 15);
             render::processes::callers(&callers, true).to_markdown();

@@ -1,6 +1,7 @@
-"""Synthetic PyTorch snapshots for the checks beside this file."""
+"""Synthetic PyTorch snapshots for the checks beside this file. Given a folder, writes three there."""
 
 import pickle
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ HOSTILE = [
 ]
 
 
-def write(path: Path, names: list[str], segments: int, blocks: int, devices: int = 1) -> Path:
+def write(
+    path: Path, names: list[str], segments: int, blocks: int, devices: int = 1, churn: int = 0
+) -> Path:
     """Each 20 MiB segment gets `blocks` tensors of 64 KiB at its start, and then the job dies.
 
-    The functions in `names` take turns to allocate. Each device has lines of its own.
+    The functions in `names` take turns to allocate. Each device has lines of its own. Before the
+    last device dies, it allocates and frees `churn` more tensors.
     """
     held: list[dict[str, Any]] = []
     traces: list[list[dict[str, Any]]] = []
@@ -44,8 +48,19 @@ def write(path: Path, names: list[str], segments: int, blocks: int, devices: int
             used.append({**rest, "requested_size": 0, "state": "inactive", "frames": []})
             where = {"device": device, "address": start, "stream": 0, "segment_type": "large"}
             held.append({**where, "total_size": segment_size, "blocks": used})
+        for number in range(churn if device == devices - 1 else 0):
+            for action in ("alloc", "free_requested", "free_completed"):
+                event(action, rest["address"], size * (1 + number % 7), stacks[0])
         event("oom", 0, 2 * segment_size, stacks[0])
         trace[-1]["device_free"] = MIB
         traces.append(trace)
     path.write_bytes(pickle.dumps({"segments": held, "device_traces": traces}))
     return path
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    long_names = [f"layer_{number}_{'x' * 100}" for number in range(20_000)]
+    write(folder / "hostile.pickle", HOSTILE, 20, 1)
+    write(folder / "blocks.pickle", long_names, 2_100, 50)
+    write(folder / "many.pickle", long_names[:300], 20, 5, devices=64, churn=2_000)

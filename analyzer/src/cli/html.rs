@@ -2,20 +2,26 @@
 
 use super::reports::{Scope, analyse};
 use super::{Status, open, output};
+use crate::input::recording::Recording;
 use crate::render::html::html;
 use crate::render::plain::plain;
-use crate::report::{explain::explain, page::page};
+use crate::report::explain::explored;
+use crate::report::page::{Difference, page};
+use crate::report::{Analysis, diff::diff};
+use crate::timeline::{Filter, Timeline};
 use crate::units::bytes;
 use anyhow::Result;
+use ingcap::Source;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ingero-analyze report capture.ingcap -o report.html
-  ingero-analyze report captures/ --since 10m --pid 4242")]
+  ingero-analyze report captures/ --since 10m --pid 4242
+  ingero-analyze report before.ingcap after.ingcap")]
 pub(super) struct Args {
-    /// Captures, folders of them, or PyTorch snapshots
+    /// Captures, folders of them, or PyTorch snapshots. Two runs of one job are compared
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     /// The file to write; - is standard output
@@ -27,10 +33,18 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> Result<Status> {
     let input = open(&args.inputs)?;
-    let text = analyse(&input.recordings, &args.scope.filter(), |analysis| {
-        let mut report = explain(analysis, false);
+    let filter = args.scope.filter();
+    let text = analyse(&input.recordings, &filter, |analysis| {
+        let (mut report, evidence) = explored(analysis);
         report.add_unread(&input.warnings);
-        Ok(html(&page(analysis, &report), &report)?)
+        let mut page = page(analysis, &evidence, &report);
+        if let ([_, _], [(before, first), (after, second)]) =
+            (&args.inputs[..], &analysis.parts[..])
+            && are_separate_runs(first, second)
+        {
+            page.difference = Some(difference(before, after, &filter)?);
+        }
+        Ok(html(&page, &report)?)
     })?;
     output::write(&args.output, &args.inputs, |out| Ok(out.write_all(text.as_bytes())?))?;
     if args.output.as_os_str() != "-" {
@@ -38,4 +52,31 @@ pub(super) fn run(args: Args) -> Result<Status> {
         let _ = writeln!(io::stderr(), "Wrote {} ({size}). Open it in a browser.", plain(&name));
     }
     Ok(Status::Reported)
+}
+
+/// Two files may also be parts of one job: its ranks, or the snapshots that they dumped.
+fn are_separate_runs(first: &Timeline, second: &Timeline) -> bool {
+    let ranks = |timeline: &Timeline| -> Vec<u32> {
+        timeline.gpu_processes().filter_map(|(_, process)| process.info.rank()).collect()
+    };
+    let on_the_clock = |timeline: &Timeline| {
+        let started = timeline.capture.as_ref().map_or(0, |capture| capture.started_unix_ns);
+        started.saturating_add(timeline.start_ns)..=started.saturating_add(timeline.end_ns)
+    };
+    let (ours, theirs) = (ranks(first), ranks(second));
+    let are_peers = match (ours.is_empty() || theirs.is_empty(), first.source()) {
+        (false, _) => !ours.iter().any(|rank| theirs.contains(rank)),
+        (true, Source::Snapshot) => {
+            let (one, other) = (on_the_clock(first), on_the_clock(second));
+            one.start() <= other.end() && other.start() <= one.end()
+        }
+        (true, _) => false,
+    };
+    !are_peers && !first.allocators.is_empty() && !second.allocators.is_empty()
+}
+
+fn difference(before: &Recording, after: &Recording, filter: &Filter) -> Result<Difference> {
+    let alone = |recording| Analysis::new(std::slice::from_ref(recording), filter, &|_| {});
+    let (before, after) = (alone(before)?, alone(after)?);
+    Ok(Difference::new(diff(&before, &after, None)?, &before, &after))
 }

@@ -68,7 +68,6 @@ pub(crate) fn without_replay(analysis: &Analysis) -> Report {
 }
 
 /// For callers that show the replays and the evidence too.
-#[allow(dead_code)]
 pub(crate) fn explored<'a>(analysis: &'a Analysis) -> (Report, Vec<Evidence<'a>>) {
     report(analysis, diagnose(analysis, Fixes::Explored))
 }

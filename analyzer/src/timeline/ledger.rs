@@ -86,18 +86,6 @@ impl History {
         Ledger::new(self, &sample.peak, sample.direct, free, sample.others)
     }
 
-    /// The ledger as a sample ended.
-    pub fn ledger_after(&self, sample: &Sample) -> Ledger {
-        let capacity =
-            sample.capacity.map(|held| held.saturating_add(sample.direct - sample.last_direct));
-        self.ledger_of(&Sample {
-            peak: sample.last,
-            direct: sample.last_direct,
-            capacity,
-            ..*sample
-        })
-    }
-
     pub fn ledger(&self, mark: &Mark) -> Ledger {
         let failure = self.failures().find(|failure| failure.mark.at == mark.at);
         let sample = self.sample_at(mark.at);

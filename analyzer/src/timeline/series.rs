@@ -23,7 +23,6 @@ pub(crate) struct Sample {
     pub allocations: u64,
     /// The most held through CUDA calls that PyTorch's allocator did not make.
     pub direct: u64,
-    pub(super) last_direct: u64,
     /// Held by other processes, where NVML tells them from this one.
     pub others: Option<u64>,
     /// A reading of the GPU's free bytes, plus all that was accounted for at that time.
@@ -44,7 +43,6 @@ impl Sample {
             min_pinned: now.pinned,
             max_reserved: now.reserved,
             direct,
-            last_direct: direct,
             ..Self::default()
         }
     }
@@ -54,7 +52,7 @@ impl Sample {
         if now.active() > self.peak.active() {
             self.peak = *now;
         }
-        (self.end_ns, self.last, self.last_direct) = (time_ns, *now, direct);
+        (self.end_ns, self.last) = (time_ns, *now);
         self.min_allocated = self.min_allocated.min(now.allocated);
         self.min_pinned = self.min_pinned.min(now.pinned);
         self.max_reserved = self.max_reserved.max(now.reserved);
@@ -63,7 +61,7 @@ impl Sample {
 
     fn merge(&mut self, later: &Sample) {
         self.observe(later.end_ns, &later.peak, later.direct);
-        self.observe(later.end_ns, &later.last, later.last_direct);
+        self.observe(later.end_ns, &later.last, later.direct);
         self.min_allocated = self.min_allocated.min(later.min_allocated);
         self.min_pinned = self.min_pinned.min(later.min_pinned);
         self.max_reserved = self.max_reserved.max(later.max_reserved);

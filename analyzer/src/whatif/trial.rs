@@ -39,7 +39,6 @@ pub(crate) struct Trial {
     /// The size of the smallest card that serves every recorded request.
     pub smallest_capacity: Option<u64>,
     pub side_effects: Vec<SideEffect>,
-    #[allow(dead_code)]
     pub curve: Vec<CurvePoint>,
 }
 

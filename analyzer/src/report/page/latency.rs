@@ -24,9 +24,9 @@ pub(super) struct Latency {
 }
 
 pub(super) fn latency(chosen: &Chosen) -> Vec<Latency> {
-    let Chosen { timeline, allocator, detail, .. } = *chosen;
-    let calls = timeline.processes[allocator.process].calls.iter();
-    let mut calls: Vec<_> = calls.filter(|((device, _), _)| *device == allocator.device).collect();
+    let Chosen { timeline, history, detail, .. } = *chosen;
+    let calls = timeline.processes[history.process].calls.iter();
+    let mut calls: Vec<_> = calls.filter(|((device, _), _)| *device == history.device).collect();
     calls.sort_by_key(|((_, op), stats)| {
         // A call that only ever ran inside another repeats what that one shows.
         let repeats = stats.nested == stats.all.calls;

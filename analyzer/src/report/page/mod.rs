@@ -1,29 +1,43 @@
-//! What the HTML page shows: the report of `explain`, and each allocator's history for drawing.
+//! What the HTML page shows: the report of `explain`, and each allocator's run for drawing.
 //!
 //! Every part has a fixed allowance, so the page's size does not depend on the capture's. These
 //! fields are private to the page, and no part of the JSON contract.
 
-mod chart;
+mod bands;
 mod detail;
-mod flame;
+mod difference;
 mod latency;
-mod map;
+mod places;
+mod run;
 mod stacks;
+mod stills;
+mod summary;
+mod table;
 mod tiles;
+mod trace;
 mod trials;
+mod view;
 
-use super::allocator::{AllocatorReport, LedgerReport};
-use super::explain::{Report, Reported, Verdict};
+pub(crate) use difference::Difference;
+
+use super::Analysis;
+use super::allocator::AllocatorReport;
+use super::explain::{Report, Verdict};
 use super::ranks::Ranks;
-use super::{Analysis, Who};
-use crate::findings::{Culprit, Fix, Kind, Role, Severity};
+use crate::findings::{Evidence, Kind};
 use crate::input::recording::Recording;
+use crate::program::{Phase, Program};
 use crate::timeline::{History, Timeline};
 use detail::Detail;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
-use stacks::{Stack, Stacks};
+use stacks::Stacks;
 use std::cmp::Reverse;
+use summary::{Cause, Source};
+use view::View;
 
+/// More than anyone would pick through. Those that failed or hold most are kept.
 const MOST_VIEWS: usize = 128;
 const MOST_FINDINGS: usize = 12;
 
@@ -39,224 +53,113 @@ pub(crate) struct Page<'a> {
     /// The most troubled first.
     views: Vec<View<'a>>,
     views_left_out: usize,
+    pub difference: Option<Difference>,
+    phases: &'static [Phase],
     stacks: Stacks,
-}
-
-#[derive(Serialize)]
-struct Source<'a> {
-    /// Without its folder, which says nothing to a colleague and may name the user.
-    name: &'a str,
-    recordings: usize,
-    events: u64,
-    started_unix_ms: Option<u64>,
-    version: &'static str,
-}
-
-#[derive(Serialize)]
-struct Cause<'a> {
-    kind: Kind,
-    severity: Severity,
-    title: String,
-    label: &'a str,
-    also: usize,
-    root: String,
-    effect: String,
-    compounding: Vec<String>,
-    fixes: Vec<Remedy<'a>>,
-    sites: Vec<Site>,
-}
-
-#[derive(Serialize)]
-struct Remedy<'a> {
-    #[serde(flatten)]
-    fix: &'a Fix,
-    only_settings: bool,
-    remark: bool,
-}
-
-#[derive(Serialize)]
-struct Site {
-    bytes: u64,
-    count: u64,
-    role: Role,
-    location: String,
-    stack: Stack,
-}
-
-/// One process on one device.
-#[derive(Serialize)]
-struct View<'a> {
-    /// Its place among all allocators, by rank and pid.
-    index: usize,
-    who: &'a Who,
-    process: &'a str,
-    gpu: Option<&'a str>,
-    torch: &'a str,
-    timed: bool,
-    peak_allocated: Option<u64>,
-    peak_reserved: u64,
-    ooms: u64,
-    retries: u64,
-    request: Option<Site>,
-    /// Set where the request was a CUDA call, and not a tensor.
-    failed_call: Option<&'static str>,
-    ledger: &'a LedgerReport,
-    chart: chart::Chart,
-    map: map::Map,
-    flames: Vec<flame::Flame>,
-    latency: Vec<latency::Latency>,
-    trials: Option<trials::Trials>,
+    /// One for each view. They are most of the page, and are packed apart from its text.
+    #[serde(skip)]
+    pub runs: Vec<run::Run>,
 }
 
 /// An allocator that gets a view.
 struct Chosen<'a> {
+    /// Among all allocators.
     index: usize,
-    /// Index into `Analysis::parts`.
+    /// Among the recordings, each of which numbers its own stacks.
     part: usize,
     recording: &'a Recording,
     timeline: &'a Timeline,
-    allocator: &'a History,
+    history: &'a History,
+    program: &'a Program,
     report: &'a AllocatorReport,
     /// When its trouble began.
     onset_ns: Option<u64>,
+    /// The idle bytes that a tensor pins, by its address and time.
+    pins: FxHashMap<(u64, u64), u64>,
     detail: Detail,
 }
 
-pub(crate) fn page<'a>(analysis: &'a Analysis, report: &'a Report) -> Page<'a> {
-    let chosen = choose(analysis, report);
+pub(crate) fn page<'a>(
+    analysis: &'a Analysis,
+    evidence: &'a [Evidence],
+    report: &'a Report,
+) -> Page<'a> {
+    let chosen = choose(analysis, evidence, report);
     // Stacks are admitted until their allowance is spent, so those that matter most go first.
     let mut stacks = Stacks::default();
     let listed = &report.findings[..report.findings.len().min(MOST_FINDINGS)];
-    let findings = listed.iter().map(|reported| cause(reported, &mut stacks)).collect();
-    let mut views: Vec<View> = chosen.iter().map(|each| view(each, report, &mut stacks)).collect();
-    let mut pictures = map::gather(analysis, &chosen);
-    for ((each, view), pictures) in chosen.iter().zip(&mut views).zip(&mut pictures) {
-        for mut picture in pictures.extract_if(.., |picture| picture.live.is_some()) {
-            let live = picture.live.take();
-            view.map.add(each, picture, &mut stacks);
-            view.flames.extend(live.and_then(|live| live.into_flame(each, &mut stacks)));
-        }
-    }
-    for ((each, view), pictures) in chosen.iter().zip(&mut views).zip(pictures) {
-        pictures.into_iter().for_each(|picture| view.map.add(each, picture, &mut stacks));
-    }
+    let findings = listed.iter().map(|reported| Cause::new(reported, &mut stacks)).collect();
+    let mut views: Vec<View> =
+        chosen.iter().map(|each| View::new(each, report, &mut stacks)).collect();
+    let read: Vec<_> = (chosen.par_iter().zip(&mut views))
+        .map(|(each, view)| {
+            let Chosen { recording, timeline, history, program, detail, .. } = *each;
+            let steps = program.all_steps(recording, timeline, history);
+            view.places = places::places(history, program.steps(), &steps);
+            let in_full = places::in_full(history, &view.places, detail.lives);
+            let trace = trace::trace(each, in_full, view.marked_events());
+            (steps, stills::stills(each, &trace, &view.places), trace)
+        })
+        .collect();
+    let runs = (chosen.iter().zip(read))
+        .map(|(each, (steps, stills, trace))| run::run(each, &steps, trace, &stills, &mut stacks))
+        .collect();
     Page {
         verdict: &report.verdict,
         synthetic: report.synthetic,
-        source: source(analysis),
+        source: Source::new(analysis),
         findings,
         findings_left_out: report.findings.len() - listed.len(),
         ranks: &report.ranks,
         caveats: &report.caveats,
         views_left_out: report.allocators.len() - views.len(),
         views,
+        difference: None,
+        phases: &run::PHASES,
         stacks,
+        runs,
     }
 }
 
-fn choose<'a>(analysis: &'a Analysis, report: &'a Report) -> Vec<Chosen<'a>> {
-    let all = analysis.parts.iter().enumerate().flat_map(|(part, (recording, timeline))| {
-        timeline.allocators.iter().map(move |allocator| (part, *recording, timeline, allocator))
-    });
-    let mut all: Vec<_> = all.zip(&report.allocators).enumerate().collect();
+fn choose<'a>(
+    analysis: &Analysis,
+    evidence: &'a [Evidence],
+    report: &'a Report,
+) -> Vec<Chosen<'a>> {
     let serious = |index| {
-        (report.findings.iter())
-            .find(move |r| r.allocator == Some(index) && r.finding.severity > Severity::Low)
+        (report.findings.iter()).find(move |r| r.allocator == Some(index) && r.finding.is_serious())
     };
-    all.sort_by_cached_key(|&(index, (_, own))| {
-        (
-            Some(index) != report.subject,
-            own.failed_unix_ns.is_none(),
-            own.failed_unix_ns,
-            serious(index).is_none(),
-            Reverse(own.peak_reserved_bytes),
-        )
+    let mut order: Vec<usize> = (0..evidence.len()).collect();
+    order.sort_by_cached_key(|&index| {
+        let failed = evidence[index].failed_unix_ns();
+        let size = report.allocators[index].peak_reserved_bytes;
+        let is_sound = serious(index).is_none();
+        (Some(index) != report.subject, failed.is_none(), failed, is_sound, Reverse(size))
     });
-    all.truncate(MOST_VIEWS);
-    let details = Detail::shares(all.len());
-    (all.into_iter().zip(details))
-        .map(|((index, ((part, recording, timeline, allocator), own)), detail)| Chosen {
+    order.truncate(MOST_VIEWS);
+    let details = Detail::shares(order.len());
+    let chosen = |(index, detail): (usize, Detail)| {
+        let (evidence, own) = (&evidence[index], &report.allocators[index]);
+        let Evidence { recording, timeline, history, .. } = *evidence;
+        let of_failure = || own.failed_request.as_ref().and(own.fragmentation.as_ref()?.onset_ns);
+        let is_fragmented = report.findings.iter().any(|reported| {
+            let is_own = reported.allocator == Some(index) || reported.also.contains(&own.who);
+            is_own && reported.finding.kind == Kind::Fragmentation
+        });
+        Chosen {
             index,
-            part,
+            part: analysis.timelines().take_while(|&other| !std::ptr::eq(other, timeline)).count(),
             recording,
             timeline,
-            allocator,
+            history,
+            program: &evidence.program,
             report: own,
-            onset_ns: match serious(index) {
-                Some(reported) => reported.finding.since_ns,
-                None => {
-                    own.failed_request.as_ref().and_then(|_| own.fragmentation.as_ref()?.onset_ns)
-                }
-            },
+            onset_ns: serious(index).map_or_else(of_failure, |reported| reported.finding.since_ns),
+            pins: (evidence.pins().filter(|_| is_fragmented))
+                .map(|(block, stranded)| ((block.address, block.tensor.time_ns), stranded))
+                .collect(),
             detail,
-        })
-        .collect()
-}
-
-fn view<'a>(chosen: &Chosen<'a>, report: &Report, stacks: &mut Stacks) -> View<'a> {
-    let own = chosen.report;
-    View {
-        index: chosen.index,
-        who: &own.who,
-        process: &own.process,
-        gpu: own.gpu.as_deref(),
-        torch: &chosen.timeline.processes[chosen.allocator.process].info.torch,
-        timed: own.timed,
-        peak_allocated: own.peak_allocated_bytes,
-        peak_reserved: own.peak_reserved_bytes,
-        ooms: own.ooms,
-        retries: own.retries,
-        request: own.failed_request.as_ref().map(|request| site(&request.site, stacks)),
-        failed_call: own.failed_request.as_ref().map(|r| r.op).filter(|&op| op != "oom"),
-        ledger: &own.ledger,
-        chart: chart::chart(chosen),
-        map: map::Map::default(),
-        flames: Vec::new(),
-        latency: latency::latency(chosen),
-        trials: trials::trials(chosen, report),
-    }
-}
-
-fn cause<'a>(reported: &'a Reported, stacks: &mut Stacks) -> Cause<'a> {
-    let finding = &reported.finding;
-    let remedy = |fix: &'a Fix| Remedy {
-        fix,
-        only_settings: fix.changes_only_settings(),
-        remark: fix.is_remark(),
+        }
     };
-    let culprits = finding.culprits.iter().chain(finding.related.iter().take(2));
-    Cause {
-        kind: finding.kind,
-        severity: finding.severity,
-        title: finding.title(),
-        label: &reported.label,
-        also: reported.also.len(),
-        root: finding.root(),
-        effect: finding.effect(),
-        compounding: finding.compounding(),
-        fixes: finding.fixes.iter().map(remedy).collect(),
-        sites: culprits.map(|culprit| site(culprit, stacks)).collect(),
-    }
-}
-
-fn site(culprit: &Culprit, stacks: &mut Stacks) -> Site {
-    Site {
-        bytes: culprit.bytes,
-        count: culprit.count,
-        role: culprit.role,
-        location: culprit.location(),
-        stack: stacks.of_culprit(culprit),
-    }
-}
-
-fn source<'a>(analysis: &'a Analysis) -> Source<'a> {
-    let name = analysis.timelines().next().map_or("", |timeline| &timeline.name);
-    let starts = analysis.timelines().filter_map(|timeline| timeline.capture.as_ref());
-    Source {
-        name: name.rsplit(['/', '\\']).next().unwrap_or(name),
-        recordings: analysis.parts.len(),
-        events: analysis.timelines().map(|timeline| timeline.events).sum(),
-        started_unix_ms: starts.map(|c| c.started_unix_ns / 1_000_000).filter(|&ms| ms > 0).min(),
-        version: env!("CARGO_PKG_VERSION"),
-    }
+    order.into_iter().zip(details).map(chosen).collect()
 }

@@ -2,6 +2,7 @@
 
 use super::Chosen;
 use crate::findings::Culprit;
+use crate::program::frameworks::is_plumbing;
 use crate::timeline::sites;
 use ingcap::{Frame, StackId};
 use rustc_hash::FxHashMap;
@@ -23,11 +24,36 @@ impl Stack {
     pub const LEFT_OUT: Self = Self(-2);
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Owner {
+    User,
+    Library,
+    /// Library code that only passes calls on, which the page folds away.
+    Plumbing,
+}
+
+impl Owner {
+    fn of(file: &str) -> Self {
+        match sites::is_library(file) {
+            false => Self::User,
+            true if is_plumbing(file) => Self::Plumbing,
+            true => Self::Library,
+        }
+    }
+}
+
+impl From<Stack> for i64 {
+    fn from(stack: Stack) -> Self {
+        stack.0.into()
+    }
+}
+
 #[derive(Default, Serialize)]
 pub(super) struct Stacks {
     strings: Interned<String>,
-    /// File, line, function, and whether it is a library's.
-    frames: Interned<(usize, u32, usize, bool)>,
+    /// File, line, function, and whose code it is.
+    frames: Interned<(usize, u32, usize, Owner)>,
     /// The caller's node, and a frame.
     nodes: Interned<(Option<usize>, usize)>,
     /// The innermost node, and how many frames out from it the line to blame lies.
@@ -63,7 +89,7 @@ impl Stacks {
         let node = frames.iter().rev().try_fold(None, |caller, frame| {
             let (file, function) = (self.string(frame.file)?, self.string(frame.function)?);
             let room = self.has_room();
-            let frame = (file, frame.line, function, sites::is_library(frame.file));
+            let frame = (file, frame.line, function, Owner::of(frame.file));
             let frame = self.frames.index(frame, room)?;
             self.nodes.index((caller, frame), room).map(Some)
         });

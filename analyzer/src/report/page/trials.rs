@@ -1,8 +1,9 @@
-//! The what-if table.
+//! What replay made of each setting, with the curve of each.
 
 use super::Chosen;
+use super::table::{Table, cell};
 use crate::report::explain::Report;
-use crate::whatif::{self, Options, WhatIf};
+use crate::whatif::{self, WhatIf};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -10,6 +11,7 @@ pub(super) struct Trials {
     unavailable: Option<String>,
     allocations: u64,
     matched: u64,
+    limit: Option<u64>,
     runs: Vec<Trial>,
     /// Those that the report does not already give.
     caveats: Vec<String>,
@@ -26,18 +28,12 @@ struct Trial {
     headroom: Option<i64>,
     retries: u64,
     driver_calls: u64,
+    curve: Table,
 }
 
-/// The report's own replays. Its subject gets one even if no finding called for it.
 pub(super) fn trials(chosen: &Chosen, report: &Report) -> Option<Trials> {
-    if let Some((_, what_if)) = report.replays.iter().find(|(index, _)| *index == chosen.index) {
-        return Some(table(what_if, report));
-    }
-    let Chosen { recording, timeline, allocator, .. } = *chosen;
-    if report.subject != Some(chosen.index) {
-        return None;
-    }
-    Some(table(&whatif::search(recording, timeline, allocator, &Options::default()).ok()?, report))
+    let (_, what_if) = report.replays.iter().find(|(index, _)| *index == chosen.index)?;
+    Some(table(what_if, report))
 }
 
 fn table(what_if: &WhatIf, report: &Report) -> Trials {
@@ -51,6 +47,12 @@ fn table(what_if: &WhatIf, report: &Report) -> Trials {
         headroom: run.headroom,
         retries: run.retries,
         driver_calls: run.driver_calls,
+        curve: Table::new(
+            ["event", "allocated", "reserved"],
+            run.curve
+                .iter()
+                .map(|point| [point.at.events, point.allocated, point.reserved].map(cell)),
+        ),
     };
     let mut runs: Vec<_> = what_if.runs.iter().chain(&what_if.changes).collect();
     runs.sort_by_key(|run| run.outcome);
@@ -58,6 +60,7 @@ fn table(what_if: &WhatIf, report: &Report) -> Trials {
         unavailable: what_if.unavailable.map(|why| why.to_string()),
         allocations: what_if.fidelity.allocations,
         matched: what_if.fidelity.matched,
+        limit: what_if.limit,
         runs: runs.into_iter().map(trial).collect(),
         caveats: (what_if.caveats.iter().map(ToString::to_string))
             .filter(|caveat| !report.caveats.contains(caveat))

@@ -1,120 +1,185 @@
-// What was live, by stack, with the outermost frames on top.
+// What was live at the cursor, by category and then by stack, with the outermost frames on top.
 
-function flameTree(flame, withLibraries) {
-  const node = (label, kind, parent, place) => ({ label, kind, parent, place, size: 0, blocks: 0, children: new Map() });
-  const root = node("All", "library", null);
-  const add = (path, size, blocks) => {
-    let at = root;
-    for (const step of [null, ...path]) {
-      if (step && !at.children.has(step.id)) at.children.set(step.id, node(step.label, step.kind, at, step.place));
-      at = step ? at.children.get(step.id) : root;
-      at.size += size;
-      at.blocks += blocks;
+import { card, fill, h, key, note, onKeys, onWidth, plot, replace, svg } from "./dom.js";
+import { sceneTime } from "./map.js";
+import { bytes, counted, highest, percent, sum } from "./numbers.js";
+import { sceneAt } from "./scene.js";
+import { framesOf, search, tellingFrames, UNRECORDED } from "./stacks.js";
+import { redrawSoon, shownMoment, state, whenChanged } from "./state.js";
+
+const FLAME_ROW = 21;
+/** Deep stacks multiply, and a sliver shows nothing until it is zoomed into. */
+const [NARROWEST_BOX, MOST_BOXES] = [2, 2000];
+
+/** @type {(step: FlameStep, parent?: FlameNode) => FlameNode} */
+const flameNode = (step, parent) => ({
+  ...step,
+  parent,
+  path: `${parent?.path ?? ""}/${step.id}`,
+  size: 0,
+  found: 0,
+  blocks: 0,
+  children: new Map(),
+});
+
+/** @type {(stack: number, inFull: boolean) => FlameStep[]} */
+const stepsOf = (stack, inFull) => {
+  const frames = inFull ? framesOf(stack).frames : tellingFrames(stack);
+  if (frames.length === 0)
+    return [{ id: stack, label: stack === UNRECORDED ? "No recorded stack" : "Smaller stacks, left out" }];
+  return frames.reverse().map((frame) => ({ id: frame.id, label: `${frame.name} (${frame.short})`, frame }));
+};
+
+/** @type {(run: Run, scene: Scene, inFull: boolean) => FlameNode} */
+const flameTree = (run, scene, inFull) => {
+  const root = flameNode({ id: 0, label: "All" });
+  /** @type {(steps: FlameStep[], shares: Share[]) => void} */
+  const add = (steps, shares) => {
+    const size = sum(shares.map((share) => share.bytes));
+    const found = sum(shares.map((share) => (search()?.(share) ? share.bytes : 0)));
+    const blocks = sum(shares.map((share) => share.blocks));
+    let node = root;
+    for (const step of [null, ...steps]) {
+      if (step) {
+        const child = node.children.get(step.id) ?? flameNode(step, node);
+        node.children.set(step.id, child);
+        node = child;
+      }
+      Object.assign(node, { size: node.size + size, found: node.found + found, blocks: node.blocks + blocks });
     }
   };
-  const remark = (label) => ({ id: label, label, kind: "library" });
-  const path = (stack) => {
-    if (stack < 0) return [remark(stack === UNRECORDED ? "No recorded stack" : "Smaller stacks, left out")];
-    const frames = framesOf(stack).filter((frame) => withLibraries || !frame.library || frame.blamed);
-    return frames.reverse().map((frame) => ({
-      id: frame.id,
-      label: `${frame.name} (${shortPlace(frame)})`,
-      place: `${frame.file}:${frame.line} in ${frame.name}`,
-      kind: frame.library ? "library" : "own",
-    }));
-  };
-  for (const [stack, size, blocks] of flame.tensors) add(path(stack), size, blocks);
-  for (const [stack, size, blocks] of flame.direct) add([remark("Outside PyTorch's allocator"), ...path(stack)], size, blocks);
-  if (flame.unseen_bytes > 0) add([remark("Allocated before recording began")], flame.unseen_bytes, 0);
+  const byBand = Map.groupBy(scene.shares, (share) => share.band);
+  for (const [band, { name, label, bytes: sizes, is_category }] of run.bands.entries()) {
+    const [top, shares] = [{ id: band, label, kind: name }, byBand.get(band) ?? []];
+    for (const [stack, same] of Map.groupBy(shares, (share) => share.stack))
+      add([top, ...stepsOf(stack, inFull)], same);
+    const unseen = is_category ? sizes[scene.point] - sum(shares.map((share) => share.bytes)) : 0;
+    if (unseen > 0)
+      add(
+        [top, { id: -3, label: "Allocated before recording began" }],
+        [{ band, layer: -1, stack: -1, bytes: unseen, blocks: 0 }],
+      );
+  }
   return root;
-}
+};
 
-function flameGraph(view) {
-  const title = "What was live";
-  const unseen = view.peak_allocated === null && note("No tensors were recorded, so what PyTorch's allocator held is not shown.");
-  if (view.flames.length === 0) return card("flame", title, null, unseen || note("The capture shows nothing live at the peak."));
-  let flame = view.flames.find((each) => each.at === view.ledger.at) ?? view.flames[0];
-  const isOwn = ([stack]) => framesOf(stack).some((frame) => !frame.library);
-  const libraries = h("input", { type: "checkbox", onchange: rebuild });
-  libraries.checked = !flame.tensors.concat(flame.direct).some(isOwn);
-  let [root, zoomed, chosen, drawn] = [null, null, null, []];
+/** @type {(box: FlameBox, index: number) => Child} */
+const flameBox = ({ node, x, length, depth }, index) => {
+  const room = Math.floor((length - 10) / 6.6);
+  const full = `${node.label} · ${bytes(node.size)}`;
+  const text =
+    full.length <= room ? full : node.label.length <= room ? node.label : `${node.label.slice(0, room - 1)}…`;
+  const shape = { x, y: depth * FLAME_ROW, width: Math.max(1, length - 1), height: FLAME_ROW - 2, rx: 2 };
+  const kind = node.kind ? "category" : node.frame?.owner === "user" ? "own" : "library";
+  return [
+    svg("rect", {
+      ...shape,
+      class: kind,
+      style: node.kind && `--hue: var(--${node.kind})`,
+      "data-box": index,
+      "data-name": node.kind,
+      "data-bytes": node.size,
+    }),
+    node.found > 0 && svg("rect", { ...shape, class: "lit", width: (shape.width * node.found) / node.size }),
+    room > 3 && svg("text", { x: x + 6, y: shape.y + 13.5 }, text),
+  ];
+};
 
-  const ROW = 22;
-  const outline = svg("rect", { class: "chosen", height: ROW - 2, rx: 2 });
-  const readout = h("p", { class: "inspector", "aria-live": "polite" });
-  const graph = plot("Flame graph. Arrow keys move, Enter zooms in and Escape zooms out.", draw, { class: "plot flame" });
+/** @type {(run: Run) => Part} */
+export const flameGraph = (run) => {
+  const everyFrame = h("input", { type: "checkbox", onchange: redrawSoon });
+  const [drawing, outline] = [
+    svg("svg", { class: "flame" }),
+    svg("rect", { class: "chosen", height: FLAME_ROW - 2, rx: 2 }),
+  ];
+  const [moment, readout] = [note(), h("p", { class: "readout", "aria-live": "polite" })];
+  const graph = plot("Flame graph. Arrow keys move, Enter zooms in and Escape zooms out.", drawing);
+  // Boxes are remembered by path, so that they stay chosen as the cursor moves.
+  let [width, zoomedPath, chosenPath] = [0, "", ""];
+  /** @type {FlameBox[]} */
+  let boxes = [];
+  const chosen = () => boxes.find((box) => box.node.path === chosenPath) ?? boxes[0];
 
-  function draw(width) {
-    drawn = [];
-    const put = (node, x, length, depth) => drawn.push(Object.assign(node, { x, length, depth }));
+  /** @param {FlameBox | undefined} box */
+  function show(box) {
+    if (!box) return;
+    const { node, x, length, depth } = box;
+    chosenPath = node.path;
+    fill(outline, {
+      x,
+      y: depth * FLAME_ROW,
+      width: Math.max(1, length - 1),
+      visibility: depth === 0 ? "hidden" : "visible",
+    });
+    replace(
+      fill(readout, { "data-bytes": node.size }),
+      h("b", {}, bytes(node.size)),
+      ` (${percent(node.size, boxes[0].node.size)})`,
+      node.blocks > 0 && ` in ${counted(node.blocks, "block")}`,
+      depth > 0 && [": ", h("code", {}, node.frame ? `${node.frame.place} in ${node.frame.name}` : node.label)],
+    );
+  }
+
+  const draw = whenChanged(() => {
+    boxes = [];
+    /** @type {(node: FlameNode, x: number, length: number, depth: number) => void} */
     const descend = (node, x, length, depth) => {
-      put(node, x, length, depth);
-      for (const child of [...node.children.values()].sort((a, b) => b.size - a.size)) {
+      boxes.push({ node, x, length, depth });
+      const children = [...node.children.values()];
+      const zoomedInto = children.find((child) => `${zoomedPath}/`.startsWith(`${child.path}/`));
+      if (zoomedInto) return descend(zoomedInto, x, length, depth + 1);
+      for (const child of depth === 0 ? children : children.sort((a, b) => b.size - a.size)) {
         const share = (length * child.size) / node.size;
-        // Deep stacks multiply, and a sliver shows nothing until it is zoomed into.
-        if (share >= 1.5 && drawn.length < 6000) descend(child, x, share, depth + 1);
+        if (share >= NARROWEST_BOX && boxes.length < MOST_BOXES) descend(child, x, share, depth + 1);
         x += share;
       }
     };
-    const callers = [];
-    for (let node = zoomed.parent; node; node = node.parent) callers.unshift(node);
-    callers.forEach((node, depth) => put(node, 0, width, depth));
-    descend(zoomed, 0, width, callers.length);
+    descend(flameTree(run, sceneAt(run, shownMoment(run)), everyFrame.checked), 0, width, 0);
+    graph.style.height = `${(highest(boxes.map((box) => box.depth)) + 1) * FLAME_ROW}px`;
+    replace(drawing, boxes.map(flameBox), outline);
+    show(chosen());
+  });
 
-    const box = ({ x, length, depth, kind, label, size }, index) => {
-      const room = Math.floor((length - 10) / 6.7);
-      const full = `${label} · ${bytes(size)}`;
-      const text = full.length <= room ? full : label.length <= room ? label : `${label.slice(0, room - 1)}…`;
-      return [
-        svg("rect", { class: kind, x, y: depth * ROW, width: length - 1, height: ROW - 2, rx: 2, "data-node": index }),
-        room > 3 && svg("text", { x: x + 6, y: depth * ROW + 14 }, text),
-      ];
-    };
-    graph.setAttribute("height", (highest(drawn.map((node) => node.depth)) + 1) * ROW);
-    replace(graph, drawn.map(box), outline);
-    choose(drawn.includes(chosen) ? chosen : zoomed);
+  /** @param {FlameBox | undefined} box */
+  function zoom(box) {
+    zoomedPath = chosenPath = box?.node.path ?? zoomedPath;
+    redrawSoon();
   }
-
-  function choose(node) {
-    if (!node) return;
-    chosen = node;
-    const { x, length, depth, size, blocks } = node;
-    fill(outline, { x, y: depth * ROW, width: length - 1, visibility: node === root && document.activeElement !== graph ? "hidden" : "visible" }, []);
-    replace(readout, h("b", {}, bytes(size)), ` (${percent(size, root.size)})`, blocks > 0 && ` in ${counted(blocks, "block")}`,
-      node !== root && [": ", h("code", {}, node.place ?? node.label)]);
-  }
-
-  function zoom(node) {
-    zoomed = chosen = node ?? zoomed;
-    graph.redraw();
-  }
-
-  function rebuild() {
-    root = flameTree(flame, libraries.checked);
-    zoom(root);
-  }
-
-  const beside = (by) => () => {
-    const level = drawn.filter((node) => node.depth === chosen.depth);
-    choose(level[level.indexOf(chosen) + by]);
+  const boxUnder = (/** @type {Event} */ { target }) =>
+    target instanceof SVGElement ? boxes[Number(target.dataset.box)] : undefined;
+  const beside = (/** @type {number} */ by) => () => {
+    const level = boxes.filter((box) => box.depth === chosen().depth);
+    show(level[level.indexOf(chosen()) + by]);
   };
-  fill(graph, {
-    onpointermove: ({ target }) => choose(drawn[target.dataset.node]),
-    onclick: ({ target }) => zoom(drawn[target.dataset.node]),
-  }, []);
+  fill(graph, { onpointermove: (event) => show(boxUnder(event)), onclick: (event) => zoom(boxUnder(event)) });
   onKeys(graph, {
     ArrowLeft: beside(-1),
     ArrowRight: beside(1),
-    ArrowUp: () => choose(chosen.parent),
-    ArrowDown: () => choose(drawn.find((node) => node.parent === chosen)),
-    Enter: () => zoom(chosen),
-    Escape: () => zoom(root),
+    ArrowUp: () => show(boxes.find((box) => box.node === chosen().node.parent)),
+    ArrowDown: () => show(boxes.find((box) => box.node.parent === chosen().node)),
+    Enter: () => zoom(chosen()),
+    Escape: () => zoom(boxes[0]),
   });
-  rebuild();
+  onWidth(graph, (now) => {
+    width = now;
+    redrawSoon();
+  });
 
-  const names = view.flames.map(({ at }) => (at === "oom" ? "At the OOM" : "At the peak"));
-  const moments = choices("Moment", names, view.flames.indexOf(flame), (index) => ((flame = view.flames[index]), rebuild()));
-  return card("flame", title, h("div", { class: "row" }, h("label", { class: "note" }, libraries, " Library frames"), moments),
-    unseen, graph, readout,
-    key([swatch("own"), "Your code"], [swatch("library"), "Libraries and the rest"], "Width is bytes. Click a frame to zoom in, and All to zoom out"));
-}
+  function update() {
+    if (width === 0) return;
+    const scene = sceneAt(run, shownMoment(run));
+    draw(scene, width, zoomedPath, everyFrame.checked, state.find);
+    moment.textContent = `${sceneTime(run, scene)}.`;
+  }
+  const node = card(
+    "flame",
+    "What was live",
+    h("label", { class: "note" }, everyFrame, " Every frame"),
+    moment,
+    run.view.peak_allocated === null && note("No tensors were recorded, so what PyTorch's allocator held is unknown."),
+    graph,
+    readout,
+    key("Width is bytes, and your own code is blue. Choose a box to zoom in, and All to zoom out"),
+  );
+  return { node, update };
+};

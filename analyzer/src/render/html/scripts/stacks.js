@@ -1,43 +1,79 @@
-// Reads the table of stacks, and shows one.
+// Reads the table of stacks, searches it, and shows one.
 
-const UNRECORDED = -1;
+import { NONE, page } from "./data.js";
+import { h, note } from "./dom.js";
+import { state, whenChanged } from "./state.js";
 
-// Innermost first.
-function framesOf(stack) {
-  if (stack < 0) return [];
-  const { strings, frames, nodes, stacks } = page.stacks;
-  const [innermost, blamed] = stacks[stack];
-  const found = [];
-  for (let node = innermost; node !== null; node = nodes[node][0]) {
-    const id = nodes[node][1];
-    const [file, line, name, library] = frames[id];
-    found.push({ id, file: strings[file], line, name: strings[name], library, blamed: found.length === blamed });
+export const UNRECORDED = -1;
+
+/** @type {Frame[]} */
+const allFrames = page.stacks.frames.map(([file, line, name, owner], id) => {
+  const [path, called] = [page.stacks.strings[file], page.stacks.strings[name]];
+  return { id, owner, name: called, place: `${path}:${line}`, short: `${path.split(/[/\\]/).pop()}:${line}` };
+});
+
+/**
+ * Innermost first, and the index of the one to blame.
+ * @param {number} stack
+ */
+export function framesOf(stack) {
+  const [innermost, blamed] = page.stacks.stacks[stack] ?? [null, 0];
+  const frames = [];
+  for (let node = /** @type {number | null} */ (innermost); node !== null; node = page.stacks.nodes[node][0]) {
+    frames.push(allFrames[page.stacks.nodes[node][1]]);
   }
-  return found;
+  return { frames, blamed };
 }
 
-const shortPlace = (frame) => `${frame.file.split(/[/\\]/).pop()}:${frame.line}`;
+/** @param {number} layer */
+export const layerName = (layer) => (layer === NONE ? "" : `layer ${layer}`);
 
-// Runs of library frames fold away, unless the stack has nothing else.
-function stackList(stack) {
-  const frames = framesOf(stack);
+const searchOnce = whenChanged(() => {
+  const wanted = state.find?.trim().toLowerCase();
+  if (!wanted) return null;
+  // "train.py:9" must not find line 92.
+  const pattern = new RegExp(wanted.replace(/[^\w\s]/g, "\\$&") + (/\d$/.test(wanted) ? "(?!\\d)" : ""), "i");
+  const frames = allFrames.map((frame) => pattern.test(`${frame.place} in ${frame.name}`));
+  /** @type {boolean[]} A caller comes before the nodes that it calls. */
+  const nodes = [];
+  for (const [caller, frame] of page.stacks.nodes) nodes.push(frames[frame] || (caller !== null && nodes[caller]));
+  const stacks = page.stacks.stacks.map(([node]) => nodes[node]);
+  const wantedLayer = Number(/^layers?[ ._]*(\d+)$/.exec(wanted)?.[1]);
+  return (/** @type {Origin} */ { stack, layer }) => stacks[stack] || layer === wantedLayer;
+});
+
+/** Tells whether the search box finds a tensor. It is null while it is empty. */
+export const search = () => searchOnce(state.find);
+
+/**
+ * Leaves out the frames that only pass calls on. The innermost stays, since it says what a tensor is.
+ * @param {number} stack
+ */
+export function tellingFrames(stack) {
+  const { frames, blamed } = framesOf(stack);
+  return frames.filter((frame, depth) => frame.owner !== "plumbing" || depth === blamed || depth === 0);
+}
+
+/** @param {number} stack */
+export function stackList(stack) {
+  const { frames, blamed } = framesOf(stack);
   if (frames.length === 0) {
     return note(stack === UNRECORDED ? "No stack was recorded." : "Its stack was left out to keep this page small.");
   }
-  const foldable = frames.some((frame) => !frame.library);
-  const runs = [];
-  for (const frame of frames) {
-    const folds = foldable && frame.library && !frame.blamed;
-    if (folds && runs.at(-1)?.folds) runs.at(-1).frames.push(frame);
-    else runs.push({ folds, frames: [frame] });
-  }
-  const line = (tag, frame) =>
-    h(tag, { class: frame.blamed ? "blamed" : frame.library ? "quiet" : null, title: frame.file },
-      `${shortPlace(frame)} in ${frame.name}`);
-  const item = ({ frames }) =>
-    frames.length === 1
-      ? line("li", frames[0])
-      : h("li", { class: "quiet" },
-          h("details", {}, h("summary", {}, counted(frames.length, "library frame")), frames.map((frame) => line("div", frame))));
-  return h("ol", { class: "stack", "aria-label": "Stack, innermost first" }, runs.map(item));
+  const kindOf = (/** @type {Frame} */ frame) =>
+    frame === frames[blamed] ? "blamed" : frame.owner === "user" ? null : "quiet";
+  const list = (/** @type {Frame[]} */ listed) =>
+    h(
+      "ol",
+      { class: "stack", "aria-label": "Stack, innermost first" },
+      listed.map((frame) => h("li", { class: kindOf(frame), title: frame.place }, `${frame.short} in ${frame.name}`)),
+    );
+  const telling = tellingFrames(stack);
+  return h(
+    "div",
+    {},
+    list(telling),
+    telling.length < frames.length &&
+      h("details", {}, h("summary", { class: "note" }, `All ${frames.length} frames`), list(frames)),
+  );
 }
