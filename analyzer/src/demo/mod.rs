@@ -26,8 +26,8 @@ const fn demo(
 
 #[rustfmt::skip]
 pub(crate) const DEMOS: &[Demo] = &[
-    demo("finetune", |job| finetune::finetune(job, finetune::BATCH), "A fine-tune under a Trainer that dies in its second step"),
     demo("incident", incident::incident, "The tour: five minutes that end in an OOM at 60% use"),
+    demo("finetune", |job| finetune::finetune(job, finetune::BATCH), "A fine-tune under a Trainer that dies in its second step"),
     demo("healthy", stories::healthy, "Nothing wrong"),
     demo("fragmentation", stories::fragmentation, "Small results pin large segments"),
     demo("stream_pools", stories::stream_pools, "Every request has a stream, and so a cache, of its own"),

@@ -1,7 +1,7 @@
 //! Adds up bytes by the line of the user's code that caused them.
 
 use crate::input::facts::Request;
-use crate::program::frameworks;
+use crate::program::frameworks::{self, Meaning};
 use crate::timeline::{BlockView, CallSite, Load, Moment, Timeline, sites};
 use ingcap::{Event, Frame, StackId, StringId};
 use rustc_hash::FxHashSet;
@@ -171,10 +171,16 @@ impl Culprit {
     }
 }
 
-/// The innermost line of a model or a library below the user's own.
+/// The innermost line of a model or a library below the user's own. All of a backward pass has one
+/// line in the framework that began it, which tells nothing.
 fn library_line<'a>(frames: &[Frame<'a>]) -> Option<Frame<'a>> {
     let inner = &frames[..sites::blamed(frames)?];
-    inner.iter().find(|frame| !frameworks::is_plumbing(frame.file)).copied()
+    let mut within = inner.iter().take_while(|frame| !starts_backward(frame));
+    within.find(|frame| !frameworks::is_plumbing(frame.file)).copied()
+}
+
+fn starts_backward(frame: &Frame) -> bool {
+    frameworks::any_means(std::iter::once(*frame), Meaning::Backward)
 }
 
 /// Merges the shares whose stacks pass through the same lines of the user's code. Largest first.

@@ -4,6 +4,7 @@ use super::culprits::{Culprit, Role, Share, rank};
 use super::fixes::{Action, Fix};
 use super::shortfall::{Aftermath, Shortfall};
 use super::{Evidence, Finding, stream_pools};
+use crate::program::Category;
 use crate::timeline::{BlockView, History, Mark, SegmentView, State};
 use ingcap::Op;
 
@@ -79,7 +80,11 @@ fn in_known_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Findi
     }
     let widest_hole = moment.largest_hole(|view| view.segment.pool == request.pool);
     let mostly_pinned = segments().map(|view| view.pinned).sum::<u64>() * 2 >= idle;
-    let source = match (rounding > idle, mostly_pinned) {
+    // Activations go with their step, so where they are the pins, the fault lies with the shapes.
+    let is_activation =
+        |pin: &BlockView| evidence.program.category(&pin.tensor) == Category::Activations;
+    let passing: u64 = pins(segments()).filter(|(pin, _)| is_activation(pin)).map(|it| it.1).sum();
+    let source = match (rounding > idle, mostly_pinned && passing * 2 < idle) {
         (true, _) => Source::Rounding(rounding),
         (false, true) => Source::Pins,
         (false, false) => Source::Shapes,

@@ -1,5 +1,8 @@
 //! Jobs that look like a fault and are not, and faults in shapes other than the demos'.
 
+mod endings;
+mod programs;
+
 use super::*;
 use crate::demo::job::{GPU_BYTES, Tensor};
 use crate::demo::tell;
@@ -154,7 +157,8 @@ fn a_few_hundred_idle_mib_on_a_full_card_is_capacity() {
         job.free(pairs.iter().map(|pair| pair[0]));
         job.alloc(line, 200 * MIB).map(drop)
     };
-    assert_eq!(kinds(story), [(Capacity, High)]);
+    // The tensors that the loop keeps are worth knowing of, since they strand as much as they hold.
+    assert_eq!(kinds(story), [(Capacity, High), (Leak, Low)]);
 }
 
 #[test]

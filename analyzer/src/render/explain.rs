@@ -9,7 +9,7 @@ pub(super) use finding::stack;
 use super::document::{Document, Tone};
 use super::processes;
 use super::wording::steps::capitalised;
-use crate::findings::{Finding, Kind, Role};
+use crate::findings::{Culprit, Finding, Kind, Role};
 use crate::report::allocator::AllocatorReport;
 use crate::report::explain::{Report, Reported, Status};
 use crate::units::counted;
@@ -35,7 +35,7 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     let subject = report.subject.map(|index| &report.allocators[index]);
     let cause = report.verdict.cause.as_ref();
     subject.into_iter().for_each(|allocator| failure(&mut doc, allocator));
-    let given = cause.map_or(0, |cause| remedy(&mut doc, cause));
+    let given = cause.map(|cause| remedy(&mut doc, cause, subject));
 
     if let Some(allocator) = subject {
         memory::memory(&mut doc, allocator);
@@ -93,9 +93,15 @@ fn failure(doc: &mut Document, allocator: &AllocatorReport) {
 }
 
 /// The line to look at and the best fixes. Gives how many of those it showed.
-fn remedy(doc: &mut Document, cause: &Finding) -> usize {
+fn remedy(doc: &mut Document, cause: &Finding, subject: Option<&AllocatorReport>) -> usize {
+    let lines = |it: &Culprit| (it.site(), it.library_lines.first().map(|line| line.place.clone()));
+    let failed_at = subject.and_then(|it| it.failed_request.as_ref()).map(|it| lines(&it.site));
+    let only_repeats = |it: &Culprit| {
+        matches!(it.role, Role::Live | Role::AskedFor | Role::Refused)
+            && Some(lines(it)) == failed_at
+    };
     let named = cause.culprits.first().filter(|it| !it.stack.is_empty() || it.library.is_some());
-    if let Some(culprit) = named.filter(|culprit| culprit.role != Role::AskedFor) {
+    if let Some(culprit) = named.filter(|it| !only_repeats(it)) {
         let label = if culprit.role == Role::Live { "Holds most" } else { "Look at" };
         doc.field(label, culprit.both_lines());
     }
@@ -104,12 +110,12 @@ fn remedy(doc: &mut Document, cause: &Finding) -> usize {
     given
 }
 
-fn findings(doc: &mut Document, all: &[Reported], detail: Detail, given: usize) {
+fn findings(doc: &mut Document, all: &[Reported], detail: Detail, given: Option<usize>) {
     let serious = all.iter().take_while(|reported| reported.finding.is_serious()).count();
     let (full, rest) =
         all.split_at(if detail.stacks { all.len() } else { serious.min(LISTED_FINDINGS) });
     for (index, reported) in full.iter().enumerate() {
-        finding::full(doc, reported, detail, if index == 0 { given } else { 0 });
+        finding::full(doc, reported, detail, given.filter(|_| index == 0));
     }
     if !rest.is_empty() {
         doc.heading(Tone::Plain, if serious > full.len() { "Also found" } else { "Worth knowing" });

@@ -36,6 +36,8 @@ pub(crate) struct AllocatorReport {
     /// The request that the job did not get past.
     pub failed_request: Option<Request>,
     pub ledger: LedgerReport,
+    /// For a job that ended with an error on a full GPU, where no request was seen to fail.
+    pub ledger_at_end: Option<LedgerReport>,
     /// What the ledger's live tensors were for.
     pub categories: Option<Split>,
     /// Where in the program the ledger was taken.
@@ -77,7 +79,7 @@ pub(crate) struct Request {
 
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct LedgerReport {
-    /// `oom` or `peak`.
+    /// `oom`, `peak` or `end`.
     pub at: &'static str,
     pub time_ns: u64,
     pub total_bytes: Option<u64>,
@@ -137,6 +139,13 @@ impl AllocatorReport {
             tensors(bytes).filter(|_| whole && !moment.counters.partial)
         };
         let largest = |moment: &Moment| laid_out(moment, moment.largest_hole(|_| true));
+        let ledger = |at, ledger: &Ledger, moment: &Moment| LedgerReport {
+            at,
+            time_ns: moment.at.time_ns,
+            total_bytes: ledger.total,
+            largest_free_block_bytes: largest(moment),
+            rows: rows(ledger, whole && (allocator.has_tensors || allocator.own_calls == 0)),
+        };
         let program = &evidence.program;
         let at_focus = program
             .locate(allocator.last_allocation.filter(|_| fatal.is_none()).unwrap_or(*focus).at);
@@ -177,19 +186,14 @@ impl AllocatorReport {
                 )
                 .filter(|_| !shortfall.request.op.is_call()),
             }),
-            ledger: {
-                let ledger = allocator.ledger(fatal_or_peak);
-                LedgerReport {
-                    at: if fatal.is_some() { "oom" } else { "peak" },
-                    time_ns: fatal_or_peak.at.time_ns,
-                    total_bytes: ledger.total,
-                    largest_free_block_bytes: largest(&evidence.at_fatal_or_peak),
-                    rows: rows(
-                        &ledger,
-                        whole && (allocator.has_tensors || allocator.own_calls == 0),
-                    ),
-                }
-            },
+            ledger: ledger(
+                if fatal.is_some() { "oom" } else { "peak" },
+                &allocator.ledger(fatal_or_peak),
+                &evidence.at_fatal_or_peak,
+            ),
+            ledger_at_end: (evidence.ending.as_ref())
+                .filter(|ending| ending.crashed && ending.scarce().is_some())
+                .map(|ending| ledger("end", &ending.ledger, &ending.moment)),
             categories: allocator.has_tensors.then(|| program.split(&evidence.at_fatal_or_peak)),
             situation: fatal
                 .map_or_else(|| Situation::at(program, fatal_or_peak.at), |it| it.situation),

@@ -58,7 +58,11 @@ fn the_incident_has_its_figures() {
 fn a_window_still_knows_the_old_tensors() {
     let (whole, window) =
         (json(&["explain", INCIDENT]), json(&["explain", INCIDENT, "--since", "20s"]));
-    assert_eq!(window["allocators"][0]["focus"], whole["allocators"][0]["focus"]);
+    for figure in ["time_ns", "allocated_bytes", "inactive_split_bytes", "largest_free_block_bytes"]
+    {
+        let of = |report: &Value| number(&report["allocators"][0]["focus"][figure]);
+        assert_eq!(of(&window), of(&whole), "{figure}");
+    }
     assert_eq!(window["findings"][0]["culprits"], whole["findings"][0]["culprits"]);
     assert!(
         number(&window["allocators"][0]["allocations"]) * 10

@@ -32,8 +32,8 @@ pub(super) fn brief(reported: &Reported, detail: Detail) -> String {
     format!("{} ({}{who}).{at}", finding.title(), <&str>::from(finding.kind))
 }
 
-/// The first `given` fixes are already on the first screen.
-pub(super) fn full(doc: &mut Document, reported: &Reported, detail: Detail, given: usize) {
+/// With `given`, its title and that many of its fixes are already on the first screen.
+pub(super) fn full(doc: &mut Document, reported: &Reported, detail: Detail, given: Option<usize>) {
     let finding = &reported.finding;
     let tone = match finding.severity {
         Severity::High => Tone::Bad,
@@ -41,7 +41,8 @@ pub(super) fn full(doc: &mut Document, reported: &Reported, detail: Detail, give
         Severity::Low => Tone::Plain,
     };
     let (severity, kind) = (<&str>::from(finding.severity), <&str>::from(finding.kind));
-    doc.heading(tone, format!("{} {kind}: {}", severity.to_uppercase(), finding.title()));
+    let title = if given.is_some() { "the evidence".into() } else { finding.title() };
+    doc.heading(tone, format!("{} {kind}: {title}", severity.to_uppercase()));
     if detail.who {
         doc.field("In", concerned(reported));
     }
@@ -50,7 +51,7 @@ pub(super) fn full(doc: &mut Document, reported: &Reported, detail: Detail, give
     for (index, text) in finding.compounding().iter().enumerate() {
         doc.field(if index == 0 { "Compounding" } else { "" }, text);
     }
-    fixes(doc, &finding.fixes, given..finding.fixes.len());
+    fixes(doc, &finding.fixes, given.unwrap_or(0)..finding.fixes.len());
 
     let culprits = || finding.culprits.iter().chain(&finding.related);
     if culprits().next().is_some() {
@@ -68,7 +69,7 @@ fn lines<'a>(culprits: impl Iterator<Item = &'a Culprit>) -> Table {
     for (index, culprit) in culprits.enumerate() {
         let (role, times) = (culprit.role.name().into(), format!("×{}", count(culprit.count)));
         table.row([amount(culprit.bytes), role, times, culprit.location()]);
-        for line in culprit.library_lines.iter().filter(|_| index == 0) {
+        for line in culprit.library_lines.iter().filter(|line| index == 0 && line.bytes > 0) {
             let place = format!("  of that, in {}", line.place.short());
             table.row([amount(line.bytes), String::new(), String::new(), place]);
         }

@@ -13,8 +13,10 @@ const NEGLIGIBLE: f64 = 0.0005;
 const FRAGMENTED: f64 = 0.05;
 
 pub(super) fn memory(doc: &mut Document, allocator: &AllocatorReport) {
-    let ledger = &allocator.ledger;
+    let at_end = allocator.ledger_at_end.as_ref();
+    let ledger = at_end.unwrap_or(&allocator.ledger);
     let moment = match (&allocator.failed_request, allocator.situation.phrase()) {
+        _ if at_end.is_some() => "the end".into(),
         (Some(_), _) if allocator.timed => format!("the OOM, {} in", duration(ledger.time_ns)),
         (Some(_), _) => "the OOM".into(),
         (None, Some(phrase)) => format!("the peak, {phrase}"),
@@ -26,13 +28,17 @@ pub(super) fn memory(doc: &mut Document, allocator: &AllocatorReport) {
     doc.heading(Tone::Plain, format!("Where the memory was at {moment} ({whose})"));
 
     let known = ledger.rows.iter().filter_map(|row| row.bytes).fold(0, u64::saturating_add);
+    // Bars share out what was in use, so that a small job has some too.
+    let free = ledger.rows.iter().find(|row| row.name == "free").and_then(|row| row.bytes);
+    let used = known.saturating_sub(free.unwrap_or(0));
     let cells = |label: String, amount: u64, barred: bool, note: String| {
-        let width = if barred { (ratio(amount, known) * BAR_WIDTH).round() as usize } else { 0 };
+        let width = if barred { (ratio(amount, used) * BAR_WIDTH).round() as usize } else { 0 };
         [label, bytes(amount), percent(amount, known), "█".repeat(width), note]
     };
     let plain =
         |label: &str, amount: String| [label.into(), amount, "".into(), "".into(), "".into()];
-    let split = allocator.categories.filter(|it| it.total() > it.of(Category::Other));
+    let split =
+        allocator.categories.filter(|it| at_end.is_none() && it.total() > it.of(Category::Other));
     let mut table = Table::new(&["", ">", ">", "", ""]);
     for row in ledger.rows.iter().filter(|row| row.off_gpu_bytes.is_none()) {
         match (row.name, row.bytes, split) {
@@ -45,8 +51,8 @@ pub(super) fn memory(doc: &mut Document, allocator: &AllocatorReport) {
                     table.row(cells(label, part, true, note(allocator, category)));
                 }
             }
-            ("live" | "free", Some(amount), _) => {
-                table.row(cells(row.label.into(), amount, true, String::new()));
+            (name @ ("live" | "free"), Some(amount), _) => {
+                table.row(cells(row.label.into(), amount, name == "live", String::new()));
             }
             (_, Some(amount), _) if ratio(amount, known) < NEGLIGIBLE => {}
             (_, Some(amount), _) => table.row(cells(row.label.into(), amount, true, String::new())),
@@ -69,7 +75,7 @@ fn is_fixed(category: Category) -> bool {
 
 fn fixed_and_not(split: &Split) -> String {
     match (split.sum(is_fixed), split.sum(Category::comes_with_step)) {
-        (0, _) | (_, 0) => String::new(),
+        (fixed, each) if ratio(fixed.min(each), split.total()) < NEGLIGIBLE => String::new(),
         (fixed, each) => format!("{} fixed, {} each step", bytes(fixed), bytes(each)),
     }
 }
