@@ -22,6 +22,7 @@ mod demo;
 mod diagnosis;
 mod export;
 mod findings;
+mod forecast;
 #[cfg(any(feature = "fuzzing", test))]
 mod fuzzing;
 mod input;

@@ -5,6 +5,7 @@
 Each docstring gives the cause. SIZE is the batch, and FIX names a change to apply.
 """
 
+import io
 import sys
 import tempfile
 from collections.abc import Callable
@@ -131,12 +132,13 @@ def large_vocabulary(batch: int = 24, fix: str = "") -> None:
 def resumed(batch: int = 16, fix: str = "") -> None:
     """A checkpoint is loaded onto the GPU and kept, and training then lacks its room: a leak."""
     model = qwen(28, 3072)
-    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
-        torch.save(model.state_dict(), file.name)
-        saved = torch.load(file.name, map_location="cpu" if fix == "release" else None)  # culprit
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    saved = torch.load(file, map_location="cpu" if fix == "release" else None)  # culprit
     model.load_state_dict(saved)
     optimizer = watch(model, torch.optim.AdamW(model.parameters(), fused=True))
-    train_language(model, optimizer, batch, 320, fix)
+    train_language(model, optimizer, batch, 392, fix)
 
 
 class Block(nn.Module):
@@ -144,7 +146,9 @@ class Block(nn.Module):
         super().__init__()
         self.norms = nn.ModuleList([nn.LayerNorm(width), nn.LayerNorm(width)])
         self.mix, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         heads = self.mix(self.norms[0](x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)

@@ -44,9 +44,9 @@ pub(super) struct ExplainOptions {
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     max_peak: Option<u64>,
     #[command(flatten)]
-    scope: Scope,
+    pub scope: Scope,
     #[command(flatten)]
-    format: Format,
+    pub format: Format,
 }
 
 pub(super) fn run(args: Args) -> Result<Status> {

@@ -12,6 +12,7 @@ mod interrupt;
 mod layout;
 mod mcp;
 mod output;
+mod plan;
 mod reports;
 mod share;
 mod simulate;
@@ -38,6 +39,8 @@ struct Cli {
 enum Command {
     /// Say why a job ran out of memory, which line to blame, and which fix works
     Explain(explain::Args),
+    /// Find the largest batch that fits, on this card or another
+    Plan(plan::Args),
     /// Draw the allocator's segments at one moment
     Layout(layout::Args),
     /// List the lines that allocate most
@@ -95,6 +98,7 @@ pub fn run() -> ExitCode {
 fn dispatch(command: Command) -> Result<Status> {
     match command {
         Command::Explain(args) => explain::run(args),
+        Command::Plan(args) => plan::run(args),
         Command::Layout(args) => layout::run(args),
         Command::Callers(args) => callers::run(args),
         Command::Diff(args) => diff::run(args),

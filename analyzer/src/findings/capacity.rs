@@ -56,10 +56,8 @@ pub(crate) struct Full {
     pub room: Option<u64>,
     pub split: Split,
     pub situation: Situation,
-    /// What the whole step needs, where that could be foreseen.
-    pub needed: Option<u64>,
-    /// The optimizer's whole state, where the job died while making it.
-    pub optimizer: Option<u64>,
+    /// Parameters, gradients and optimizer state, with what was seen to be on its way.
+    pub state: u64,
     /// The category that the first culprit holds most of, and how much.
     pub held: Option<(Category, u64)>,
     /// The request's size, where it is more than all that was in use.
@@ -69,16 +67,9 @@ pub(crate) struct Full {
 }
 
 impl Full {
-    /// Parameters, gradients and optimizer state, once whole.
-    pub fn state(&self) -> u64 {
-        let to_come =
-            self.optimizer.unwrap_or(0).saturating_sub(self.split.of(Category::Optimizer));
-        self.split.sum(Category::is_state).saturating_add(to_come)
-    }
-
     /// Whether no batch size can fit.
     pub fn state_exceeds_room(&self) -> bool {
-        self.room.is_some_and(|room| self.state() > room)
+        self.room.is_some_and(|room| self.state > room)
     }
 }
 
@@ -120,8 +111,7 @@ fn shortage(evidence: &Evidence, shortfall: &Shortfall, severity: Severity) -> F
         room,
         split: shortfall.split,
         situation: shortfall.situation,
-        needed: shortfall.need.foreseen.map(|more| in_use.saturating_add(more)),
-        optimizer: shortfall.need.optimizer,
+        state: shortfall.need.map_or(shortfall.split.sum(Category::is_state), |need| need.state),
         held: culprits.first().and_then(|first| main_category(evidence, &shortfall.moment, first)),
         dominant_request: (size > in_use).then_some(size),
         idle: ledger.pinned + ledger.releasable,

@@ -110,7 +110,7 @@ impl<'a> Evidence<'a> {
                 !searched
                     || history.refusals.kept.iter().any(|call| call.mark.at == failure.mark.at)
             })
-            .map(|worst| Shortfall::new(history, process, &program, worst, at_worst));
+            .map(|worst| Shortfall::new(timeline, history, &program, worst, at_worst));
         let progress = history.series.iter().scan(0, |count, sample| {
             *count += sample.allocations;
             Some(*count)

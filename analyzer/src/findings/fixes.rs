@@ -1,7 +1,9 @@
 //! Fixes, and their test by replay. Only a replay may say that a fix works.
 
-use super::{Evidence, Finding, Kind, Location};
-use crate::program::Program;
+use super::leak::Shape;
+use super::{Evidence, Finding, Kind, Location, edits};
+use crate::forecast::{CodeChange, Prospect};
+use crate::program::Framework;
 use crate::whatif::{Change, Outcome, Replayer, Trial, Unavailable, WhatIf};
 
 /// How many settings are offered for one finding.
@@ -15,6 +17,22 @@ pub(crate) struct Fix {
     /// The change to the requests that imitates the action, if there is one.
     pub change: Option<Change>,
     pub replay: Option<Replay>,
+    /// For what the recorded requests alone cannot show.
+    pub prospect: Option<Prospect>,
+}
+
+/// A change to the job's code, and what it takes to spell it.
+#[derive(Debug, Clone)]
+pub(crate) struct Edit {
+    pub change: CodeChange,
+    /// Other settings than the job's, without which it would not fit.
+    pub conf: Option<String>,
+    pub trains: bool,
+    /// The capture does not show whether the job trains.
+    pub is_conditional: bool,
+    /// What the job keeps, if that is the cause.
+    pub kept: Option<Shape>,
+    pub frameworks: Vec<Framework>,
 }
 
 /// What the user is told to do.
@@ -25,6 +43,7 @@ pub(crate) enum Action {
     /// Only a remark: that the search found none.
     NoSetting(Search),
 
+    Edit(Edit),
     UseLess,
     CheckShapes,
     RaiseFraction {
@@ -49,6 +68,8 @@ pub(crate) enum Action {
     CallEarlier,
     LeaveRoom,
     ShareAllocator,
+    /// Sets this variable, so that a package takes memory only as it needs it.
+    LimitPool(&'static str),
     NoCudaInWorkers,
     MoveNeighbour,
 
@@ -103,7 +124,7 @@ impl Replay {
 impl Fix {
     /// Something that a replay cannot imitate.
     pub(super) fn advice(action: Action) -> Self {
-        Self { action, line: None, change: None, replay: None }
+        Self { action, line: None, change: None, replay: None, prospect: None }
     }
 
     pub(super) fn settings() -> Self {
@@ -122,8 +143,13 @@ impl Fix {
         matches!(self.action, Action::Settings)
     }
 
+    pub fn edit(&self) -> Option<&Edit> {
+        if let Action::Edit(edit) = &self.action { Some(edit) } else { None }
+    }
+
     pub fn outcome(&self) -> Option<Outcome> {
-        self.replay.as_ref().map(|replay| replay.run.outcome)
+        let replayed = self.replay.as_ref().map(|replay| replay.run.outcome);
+        replayed.or(self.prospect.as_ref().map(|prospect| prospect.outcome))
     }
 
     pub fn changes_only_settings(&self) -> bool {
@@ -138,6 +164,13 @@ impl Fix {
 
 /// Replays the fixes that can be, and puts those that work first. Gives the search, if one was needed.
 pub(crate) fn test(evidence: &Evidence, findings: &mut [&mut Finding]) -> Option<WhatIf> {
+    edits::add(evidence, findings.first_mut()?);
+    let what_if = replay(evidence, findings);
+    findings.iter_mut().for_each(|finding| edits::rank(&mut finding.fixes));
+    what_if
+}
+
+fn replay(evidence: &Evidence, findings: &mut [&mut Finding]) -> Option<WhatIf> {
     let fixes = || findings.iter().flat_map(|finding| &finding.fixes);
     let wants_settings = fixes().any(Fix::is_settings);
     let wanted = |change: &Change| fixes().any(|fix| fix.change == Some(*change));
@@ -147,9 +180,8 @@ pub(crate) fn test(evidence: &Evidence, findings: &mut [&mut Finding]) -> Option
     }
     let ledger = evidence.ledger();
     let wasteful = evidence.is_material(ledger.pinned + ledger.releasable + ledger.rounding);
-    let program = Program::read(evidence.recording, evidence.timeline, evidence.history);
     let mut replayer = Replayer::new(evidence.recording, evidence.timeline, evidence.history)
-        .with_steps(program.steps());
+        .with_steps(evidence.program.steps());
     let what_if = replayer.fixes(&changes, wants_settings, wasteful);
     findings.iter_mut().for_each(|finding| apply(&what_if, finding));
     Some(what_if)
@@ -173,12 +205,6 @@ fn apply(what_if: &WhatIf, finding: &mut Finding) {
             finding.fixes.extend((!run.is_some_and(Trial::backfires)).then_some(fix));
         }
     }
-    // Where the job died, a replay that promises nothing is worth less than advice on the cause.
-    finding.fixes.sort_by_key(|fix| {
-        let is = |outcome| fix.outcome() == Some(outcome);
-        let sets = fix.replay.as_ref().is_some_and(|replay| replay.changes_settings);
-        (!is(Outcome::Fits), is(Outcome::Fails), is(Outcome::Marginal) && what_if.died && sets)
-    });
     finding.fixes.extend(remarks);
 }
 

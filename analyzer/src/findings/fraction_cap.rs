@@ -35,7 +35,8 @@ pub(super) fn detect(evidence: &Evidence) -> Option<Finding> {
         return None;
     }
     let idle = shortfall.ledger.pinned + shortfall.ledger.releasable;
-    let decisive = shortfall.aftermath == Aftermath::Fatal && free + idle >= shortfall.need.more;
+    let decisive =
+        shortfall.aftermath == Aftermath::Fatal && free + idle >= shortfall.still_needed();
     let severity = if decisive { Severity::High } else { Severity::Medium };
     let cause = FractionCap { cap, fraction: history.cap.and_then(|cap| cap.fraction), reserved };
     let mut finding = Finding::new(evidence, cause, severity, free);

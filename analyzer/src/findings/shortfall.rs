@@ -2,17 +2,21 @@
 
 use super::Evidence;
 use super::culprits::{Culprit, Role, Share};
-use super::need::Need;
 use super::situation::Situation;
 use crate::allocator::rules;
 use crate::allocator::settings::Settings;
+use crate::forecast::{Conditions, Need, Outlook, Unseen};
 use crate::input::facts::Request;
 use crate::program::{Category, Life, Phase, Program, Split};
-use crate::timeline::{Failure, History, Ledger, Moment, Process, Timeline, sites};
+use crate::timeline::{Failure, History, Ledger, Moment, Timeline, sites};
 use ingcap::{Op, StackId};
 
 /// A size that more tensors than this share, as those of every layer do, points at none of them.
 const FEW_TWINS: usize = 4;
+
+/// A step that no earlier one foretells is taken to need one part in this many on top of what it
+/// holds, since it is unlikely to have failed at its very peak.
+const UNFORETOLD: u64 = 10;
 
 pub(crate) struct Shortfall {
     pub aftermath: Aftermath,
@@ -21,7 +25,8 @@ pub(crate) struct Shortfall {
     pub ledger: Ledger,
     pub split: Split,
     pub situation: Situation,
-    pub need: Need,
+    /// What the whole step would have needed, where the job died on a tensor.
+    pub need: Option<Need>,
     /// What the driver was asked for: more than the tensor, where a segment is.
     pub wanted: u64,
     /// What the driver could still give, within the memory fraction.
@@ -38,17 +43,17 @@ pub(crate) enum Aftermath {
 
 impl Shortfall {
     pub(super) fn new(
+        timeline: &Timeline,
         history: &History,
-        process: &Process,
         program: &Program,
         (aftermath, failure): (Aftermath, &Failure),
         moment: Moment,
     ) -> Self {
         let (request, ledger) = (failure.request(), history.ledger(&failure.mark));
         let (split, situation) = (program.split(&moment), Situation::compared(program, moment.at));
-        let mut need = Need { more: request.size, ..Need::default() };
         let (mut wanted, mut available) = (request.size, ledger.free);
         if !request.is_call() {
+            let process = &timeline.processes[history.process];
             let settings = Settings::recorded(
                 process.settings.iter().map(|(_, text)| text.as_str()),
                 &process.info.torch,
@@ -59,9 +64,9 @@ impl Shortfall {
                     Some(cap.saturating_sub(ledger.reserved()).min(available.unwrap_or(u64::MAX)));
             }
         }
-        if aftermath == Aftermath::Fatal && (!request.is_call() || history.driver_pool) {
-            need = Need::estimate(program, moment.at, &situation, &split, request.size);
-        }
+        let outlook = (aftermath == Aftermath::Fatal && program.died())
+            .then(|| Outlook::new(program, Conditions::recorded(timeline, history)));
+        let need = outlook.flatten().map(|outlook| outlook.need());
         Self { aftermath, request, moment, ledger, split, situation, need, wanted, available }
     }
 
@@ -88,7 +93,15 @@ impl Shortfall {
 
     /// Whether the step could have been finished with this much more.
     pub fn would_fit_with(&self, amount: u64) -> bool {
-        amount.saturating_add(self.available.unwrap_or(0)) >= self.need.more
+        amount.saturating_add(self.available.unwrap_or(0)) >= self.still_needed()
+    }
+
+    /// On top of what was live, the failed request included.
+    pub fn still_needed(&self) -> u64 {
+        let foreseen = self.need.map_or(0, |need| need.at_least.saturating_sub(self.split.total()));
+        let is_foretold = self.need.is_none_or(|need| need.unseen == Unseen::Nothing);
+        let unseen = if is_foretold { 0 } else { self.step_bytes() / UNFORETOLD };
+        foreseen.max(self.request.size.saturating_add(unseen))
     }
 
     /// What the step had taken for itself.

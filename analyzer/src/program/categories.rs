@@ -2,10 +2,9 @@
 
 use super::frameworks::{Meaning, WORKSPACE_SIZES};
 use super::roles::Activity;
-use super::setup::{self, Sizes};
 use super::steps::{Pass, Step, StepKind};
 use super::usual::Usual;
-use super::{Category, Phase, Window, survivors};
+use super::{Category, Phase, Sizes, Window, setup, survivors};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A tensor that a backward pass holds across this many allocations and to its end is a gradient,
@@ -27,11 +26,8 @@ pub(super) fn label(window: &mut Window, steps: &[Step], first_step_ns: u64) -> 
     (0..steps.len()).for_each(|index| labeller.step(index));
     labeller.adopt_inherited(setup_end);
 
-    let Labeller { window, parameters, mut gradients, mut usual, .. } = labeller;
-    for (size, count) in &mut gradients {
-        *count = count.saturating_sub(parameters.get(size).copied().unwrap_or(0));
-    }
-    setup::adopt_differentiated(window, setup_end, gradients);
+    let Labeller { window, parameters, gradients, mut usual, .. } = labeller;
+    setup::adopt_differentiated(window, setup_end, gradients.without(&parameters));
     survivors::excuse_one_offs(window, steps);
     survivors::excuse_long_lived(window, steps);
     window.lives[..setup_end].iter().for_each(|life| usual.learn_if_new(life));
@@ -187,9 +183,8 @@ impl Labeller<'_> {
         // Oldest first, since a temporary of a parameter's size is always a recent one.
         for (index, category) in pass.lives.clone().zip(categories) {
             let life = self.window.lives[index];
-            let known = [&self.parameters, &self.gradients].map(|sizes| sizes.get(&life.size));
-            let known = known.into_iter().flatten().copied().max().unwrap_or(0);
-            let has_owner = made.get(&life.size).copied().unwrap_or(0) < known;
+            let known = self.parameters.count(life.size).max(self.gradients.count(life.size));
+            let has_owner = made.count(life.size) < known;
             // FSDP keeps a layer's gradients in one buffer, whose size no parameter has.
             let may_lack_owner = self.parameters.is_empty() || category == Category::Communication;
             let is_old = life.freed() > end || (may_lack_owner && end - index > GRADIENT_AGE);
@@ -200,7 +195,7 @@ impl Labeller<'_> {
             self.window.lives[index].category = match is_gradient {
                 true if !has_owner && self.is_workspace(index) => Category::Workspace,
                 true => {
-                    *made.entry(life.size).or_default() += 1;
+                    made.add(life.size);
                     Category::Gradients
                 }
                 false if self.window.role(index).activity == Activity::Plain => {
@@ -209,10 +204,7 @@ impl Labeller<'_> {
                 false => category,
             };
         }
-        for (&size, &count) in made.iter() {
-            let most = self.gradients.entry(size).or_default();
-            *most = count.max(*most);
-        }
+        self.gradients.cover(made);
     }
 
     fn optimizer(&mut self, pass: &Pass, bounds: &Bounds) {
@@ -245,10 +237,9 @@ impl Labeller<'_> {
         let Some(next) = next.filter(|next| next.kind != StepKind::Training) else { return };
         for index in step.lives.clone() {
             let life = self.window.lives[index];
-            let heir = self.window.lives.get(life.freed().wrapping_sub(1));
             if life.category == Category::Temporaries
                 && next.lives.contains(&life.freed().wrapping_sub(1))
-                && heir.is_some_and(|heir| heir.role == life.role && heir.size > life.size)
+                && self.window.is_regrown(&life)
             {
                 self.window.lives[index].category = Category::Retained;
             }
@@ -269,9 +260,7 @@ impl Labeller<'_> {
                 (_, Activity::Building) => Category::Parameters,
                 (_, Activity::Optimizing) if stays => Category::Optimizer,
                 (_, Activity::Unrecorded) if stays => Category::Other,
-                (_, Activity::Backward) if setup::take(&mut gradients, life.size) => {
-                    Category::Gradients
-                }
+                (_, Activity::Backward) if gradients.take(life.size) => Category::Gradients,
                 _ if stays && self.is_workspace(index) && usual != Some(Category::Retained) => {
                     Category::Workspace
                 }

@@ -68,22 +68,3 @@ fn repetitions(visits: &[(PathId, Range<usize>)]) -> Vec<Range<usize>> {
     }
     calls
 }
-
-/// Fewer weights of one size than this are an embedding or a head, and say nothing of layers.
-const FEWEST_ALIKE: u64 = 4;
-/// A size that holds less than one part in this many of the weights only limits the count. Norms
-/// and biases also occur outside the layers, in numbers that vary.
-const LIGHT: u64 = 20;
-
-/// How many layers a model has, if its weights show it: each size occurs a multiple of that often.
-pub(super) fn count_from_weights(sizes: &FxHashMap<u64, u64>, seen: u64) -> Option<u64> {
-    let total: u64 = sizes.iter().map(|(size, count)| size * count).sum();
-    let repeated = || sizes.iter().filter(|(_, count)| **count >= seen.max(FEWEST_ALIKE));
-    let heavy: Vec<_> =
-        repeated().filter(|(size, count)| *size * *count >= total / LIGHT).collect();
-    let in_layers: u64 = heavy.iter().map(|(size, count)| *size * *count).sum();
-    let most = repeated().map(|(_, count)| *count).min().filter(|_| in_layers >= total / 3)?;
-    // One more of a size may be a pooler or a projection.
-    let divides = |layers: &u64, spare| heavy.iter().all(|(_, count)| *count % layers <= spare);
-    (seen.max(1)..=most).rev().find(|layers| divides(layers, u64::from(*layers > FEWEST_ALIKE)))
-}

@@ -4,8 +4,6 @@
 //! the moment that a report is about, which is the whole of most recordings. Outside it, a tensor
 //! is taken for what others from its stack were.
 
-#![allow(dead_code, unused_imports)]
-
 mod categories;
 pub(crate) mod frameworks;
 mod layers;
@@ -17,13 +15,15 @@ mod steps;
 mod survivors;
 mod usual;
 mod vocabulary;
+mod weights;
 mod whole_run;
 mod window;
 
 pub(crate) use {
-    frameworks::Framework,
+    frameworks::{Framework, Meaning},
     steps::{Pass, Step, StepKind},
     vocabulary::{Category, Phase, Split},
+    weights::{FEWEST_ALIKE, Sizes},
     window::Life,
 };
 
@@ -112,6 +112,40 @@ impl Program {
         &self.window.lives
     }
 
+    /// What the stack of a life says of it.
+    pub fn role(&self, life: usize) -> &roles::Role {
+        self.window.role(life)
+    }
+
+    /// Whether any stack had a frame with this meaning.
+    pub fn any(&self, meaning: Meaning) -> bool {
+        self.window.roles().iter().any(|role| role.is(meaning))
+    }
+
+    /// Whether the last life is a request that the job did not get past.
+    pub fn died(&self) -> bool {
+        self.window.died
+    }
+
+    /// Whether the job dropped its work after a failed request, just before a life began.
+    pub fn gave_up_before(&self, life: usize) -> bool {
+        self.window.gave_up_before(life)
+    }
+
+    pub fn is_regrown(&self, life: &Life) -> bool {
+        self.window.is_regrown(life)
+    }
+
+    /// Otherwise the lives begin in mid-run.
+    pub fn begins_with_setup(&self) -> bool {
+        self.has_start && self.window.inherited == 0 && self.window.unseen_bytes == 0
+    }
+
+    /// What is allocated besides the lives, in blocks from before the recording.
+    pub fn unseen_bytes(&self) -> u64 {
+        self.window.unseen_bytes
+    }
+
     pub fn category(&self, tensor: &Tensor) -> Category {
         let own = self.index_of(tensor).map(|index| self.window.lives[index].category);
         own.or_else(|| self.usual.of(tensor.stack, tensor.requested)).unwrap_or(Category::Other)
@@ -197,16 +231,15 @@ impl Program {
                 self.window.lives[layer.lives.clone()].iter().map(|life| life.size).max()
             };
             let alike = whole.iter().skip(1).all(|layer| largest(layer) == largest(&whole[1]));
-            let weights = self.parameter_sizes();
-            let count = layers::count_from_weights(&weights, pass.layers.len() as u64);
+            let count = self.parameter_sizes().layer_count(pass.layers.len() as u64);
             count.filter(|_| alike).map(|count| count as usize)
         })
     }
 
-    fn parameter_sizes(&self) -> setup::Sizes {
+    pub fn parameter_sizes(&self) -> Sizes {
         let end = self.steps.last().map_or(0, |step| step.lives.start);
         let kept = self.window.lives[..end].iter().filter(|life| life.freed() > end);
-        setup::sizes(kept.filter(|life| life.category == Category::Parameters).map(|l| l.size))
+        kept.filter(|life| life.category == Category::Parameters).map(|l| l.size).collect()
     }
 
     fn index_of(&self, tensor: &Tensor) -> Option<usize> {

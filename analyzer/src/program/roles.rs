@@ -23,8 +23,8 @@ pub(super) enum Activity {
 pub(super) type PathId = u32;
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Role {
-    pub activity: Activity,
+pub(crate) struct Role {
+    pub(super) activity: Activity,
     pub holds: Option<Category>,
     /// The frames outside the outermost call of a model, or outside the outermost constructor.
     pub caller: PathId,
@@ -115,12 +115,14 @@ impl<'a> Roles<'a> {
                 *self.paths.entry((path, function.id, frame.line)).or_insert(fresh)
             };
             role.lines.push((function.id, frame.line));
-            role.fingerprint = (role.fingerprint.rotate_left(5) ^ function.fingerprint)
-                .wrapping_add(frame.line.into());
             role.in_constructor |= function.is_constructor;
             entered |= function.is_constructor
                 || function.is_forward
                 || function.meanings.contains(&Meaning::CallsModel);
+            // The lines of the loop itself may move when its author changes the batch size.
+            let line = if entered { frame.line.into() } else { 0 };
+            role.fingerprint =
+                (role.fingerprint.rotate_left(5) ^ function.fingerprint).wrapping_add(line);
             if !entered {
                 role.caller = extend(role.caller);
                 role.calling_line = Some((function.id, frame.line));

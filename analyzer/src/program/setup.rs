@@ -1,22 +1,8 @@
 //! Tells what the tensors from before the first step are for.
 
 use super::roles::Activity;
-use super::{Category, Window};
-use rustc_hash::{FxHashMap, FxHashSet};
-
-/// How many tensors there are of each size.
-pub(super) type Sizes = FxHashMap<u64, u64>;
-
-pub(super) fn sizes(sizes: impl Iterator<Item = u64>) -> Sizes {
-    let mut counts = Sizes::default();
-    sizes.for_each(|size| *counts.entry(size).or_default() += 1);
-    counts
-}
-
-/// Takes one tensor of a size out of the count, if there is one.
-pub(super) fn take(sizes: &mut Sizes, size: u64) -> bool {
-    sizes.get_mut(&size).filter(|count| **count > 0).map(|count| *count -= 1).is_some()
-}
+use super::{Category, Sizes, Window};
+use rustc_hash::FxHashSet;
 
 /// Labels the lives before `end`, and gives the sizes of the parameters.
 pub(super) fn label(window: &mut Window, end: usize) -> Sizes {
@@ -47,15 +33,15 @@ pub(super) fn label(window: &mut Window, end: usize) -> Sizes {
         .collect();
     window.lives.iter_mut().zip(categories).for_each(|(life, category)| life.category = category);
 
-    let parameters = |window: &Window| {
+    let parameters = |window: &Window| -> Sizes {
         let kept = window.lives[..end].iter().filter(|life| life.freed() > last);
-        sizes(kept.filter(|life| life.category == Category::Parameters).map(|life| life.size))
+        kept.filter(|life| life.category == Category::Parameters).map(|life| life.size).collect()
     };
     // What a file held is the model, unless the model has tensors of its own to copy it into.
     let built = parameters(window);
     let bytes = |twins: bool| -> u64 {
         let sizes = loaded.iter().map(|&index| window.lives[index].size);
-        sizes.filter(|size| built.contains_key(size) == twins).sum()
+        sizes.filter(|size| (built.count(*size) > 0) == twins).sum()
     };
     let category = match bytes(true) > bytes(false) {
         true => Category::Retained,
@@ -70,8 +56,7 @@ pub(super) fn label(window: &mut Window, end: usize) -> Sizes {
 pub(super) fn adopt_differentiated(window: &mut Window, end: usize, mut unmatched: Sizes) {
     for index in 0..end {
         let life = window.lives[index];
-        if life.category == Category::Other && life.freed() > end && take(&mut unmatched, life.size)
-        {
+        if life.category == Category::Other && life.freed() > end && unmatched.take(life.size) {
             window.lives[index].category = Category::Parameters;
         }
     }

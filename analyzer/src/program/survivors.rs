@@ -42,10 +42,8 @@ pub(super) fn excuse_long_lived(window: &mut Window, steps: &[Step]) {
     let mut freed_less_kept: FxHashMap<u32, i64> = FxHashMap::default();
     let lives = &window.lives[first.lives.start..];
     for life in lives.iter().filter(|life| life.category == Category::Retained) {
-        let heir = window.lives.get(life.freed().wrapping_sub(1));
-        let is_regrown = heir.is_some_and(|heir| heir.role == life.role && heir.size > life.size);
         *freed_less_kept.entry(life.role).or_default() +=
-            if life.freed() > last { -1 } else { i64::from(!is_regrown) };
+            if life.freed() > last { -1 } else { i64::from(!window.is_regrown(life)) };
     }
     for life in window.lives.iter_mut().filter(|life| life.category == Category::Retained) {
         if freed_less_kept.get(&life.role).is_some_and(|&balance| balance > 0) {

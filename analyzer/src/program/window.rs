@@ -44,6 +44,8 @@ pub(super) struct Window {
     pub inherited: usize,
     /// The last of them is the request that the job died on.
     pub died: bool,
+    /// What was allocated at the end in blocks that no event describes.
+    pub unseen_bytes: u64,
     roles: Vec<Role>,
     /// The lives that follow a failed request after which the job started over.
     restarts: Vec<usize>,
@@ -84,6 +86,12 @@ impl Window {
 
     pub fn roles(&self) -> &[Role] {
         &self.roles
+    }
+
+    /// Whether a tensor was freed as soon as its own line had made a larger one.
+    pub fn is_regrown(&self, life: &Life) -> bool {
+        let heir = self.lives.get(life.freed().wrapping_sub(1));
+        heir.is_some_and(|heir| heir.role == life.role && heir.size > life.size)
     }
 
     /// Whether the job dropped its work after a failed request, just before this life began.
@@ -133,6 +141,7 @@ impl Reader<'_> {
             _ => return,
         }
         self.allocated = seen.counters().allocated;
+        self.window.unseen_bytes = seen.device().map_or(0, |it| it.layout.unseen_allocated);
     }
 
     fn begin(&mut self, seen: &Seen, size: u64, stack: StackId, (stream, pool): (u64, u64)) {

@@ -8,6 +8,7 @@ pub(crate) mod info;
 pub(crate) mod layout;
 pub(crate) mod log;
 pub(crate) mod plain;
+pub(crate) mod plan;
 pub(crate) mod processes;
 pub(crate) mod simulate;
 pub(crate) mod table;

@@ -9,6 +9,7 @@ pub(crate) mod info;
 pub(crate) mod layout;
 pub(crate) mod log;
 pub(crate) mod page;
+pub(crate) mod plan;
 pub(crate) mod processes;
 pub(crate) mod ranks;
 pub(crate) mod simulate;

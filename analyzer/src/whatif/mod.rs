@@ -20,7 +20,6 @@ mod gauge;
 mod keys;
 mod passage;
 mod player;
-#[allow(dead_code)]
 mod projection;
 mod ranking;
 mod replay;
@@ -40,8 +39,7 @@ mod trial;
 mod variation;
 mod verdict;
 
-#[allow(unused_imports)]
-pub(crate) use projection::{Machine, Projection, project};
+pub(crate) use projection::{Machine, project};
 pub(crate) use {
     card::{Capacity, Card, CardBasis},
     caveats::Caveat,
@@ -49,7 +47,7 @@ pub(crate) use {
     curve::CurvePoint,
     replayer::Replayer,
     requests::Request,
-    scenario::check_conf,
+    scenario::{check_conf, with_expandable},
     side_effects::SideEffect,
     trial::{FailurePoint, Outcome, Reason, Trial},
 };

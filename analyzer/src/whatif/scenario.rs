@@ -56,6 +56,11 @@ impl Scenario {
     }
 }
 
+/// A job's settings with expandable segments in the place of any other tuning.
+pub(crate) fn with_expandable(conf: &str) -> String {
+    replaced(conf, TUNED, &spelled(EXPANDABLE))
+}
+
 /// Settings first. Each change comes alone, and then with expandable segments if the job died or
 /// emptied its cache, since they keep a cache small by themselves.
 pub(super) fn list(baseline: &Baseline, options: &Options) -> Vec<Scenario> {
@@ -67,7 +72,7 @@ pub(super) fn list(baseline: &Baseline, options: &Options) -> Vec<Scenario> {
     for &change in &options.changes {
         let dropped: &[_] = if change == Change::NoFraction { &[MemoryFraction] } else { &[] };
         let conf = replaced(&baseline.conf, dropped, "");
-        let expandable = replaced(&conf, TUNED, &spelled(EXPANDABLE));
+        let expandable = with_expandable(&conf);
         scenarios.push(Scenario::new(baseline, conf, Some(change)));
         if !baseline.settings.expandable_segments
             && (baseline.fatal.is_some() || change == Change::NoEmptyCache)

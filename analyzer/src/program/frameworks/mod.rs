@@ -2,8 +2,11 @@
 
 mod frames;
 mod packages;
+mod spellings;
 
 pub(crate) use packages::{is_plumbing, package};
+
+pub(crate) use spellings::{Edit, pool_limit, spelling};
 
 use super::Category;
 use ingcap::Frame;
@@ -23,7 +26,6 @@ pub(crate) enum Framework {
     Diffusers,
     Transformers,
     Timm,
-    Torch,
 }
 
 /// What a frame on the stack says of an allocation.
@@ -48,6 +50,9 @@ pub(crate) enum Meaning {
     Decodes,
     Checkpoints,
     Embeds,
+    /// Applies a weight matrix or a kernel to its input.
+    Multiplies,
+    Compiled,
     /// Tries batch sizes until one fits.
     Searches,
 }

@@ -1,7 +1,8 @@
 //! What to do, and what its replay showed.
 
 use super::places::line;
-use crate::findings::fixes::{Action, Fix, Replay, Search};
+use crate::findings::fixes::{Action, Edit, Fix, Replay, Search};
+use crate::forecast::{Basis, Prospect};
 use crate::units::{bytes, count};
 use crate::whatif::Outcome;
 use serde::{Serialize, Serializer};
@@ -22,14 +23,23 @@ impl Fix {
 
     /// A shell line to paste, where the fix changes the settings.
     pub fn command(&self) -> Option<String> {
-        let replay = self.replay.as_ref().filter(|replay| replay.changes_settings)?;
-        Some(export(&replay.run.conf))
+        match &self.action {
+            Action::LimitPool(variable) => Some(format!("export {variable}")),
+            Action::Edit(edit) => edit.conf.as_deref().map(export),
+            _ => {
+                self.replay.as_ref().filter(|it| it.changes_settings).map(|it| export(&it.run.conf))
+            }
+        }
     }
 
     /// What the replay showed.
     pub fn result(&self) -> Option<String> {
         let Action::NoSetting(search) = &self.action else {
-            return self.replay.as_ref().map(result);
+            return self
+                .replay
+                .as_ref()
+                .map(result)
+                .or(self.prospect.as_ref().map(Prospect::result));
         };
         Some(match search {
             Search::Unavailable(why) => why.to_string(),
@@ -48,7 +58,8 @@ impl Fix {
 
     pub fn side_effects(&self) -> Vec<String> {
         let effects = self.replay.iter().flat_map(|replay| &replay.run.side_effects);
-        effects.map(ToString::to_string).collect()
+        let of_edit = self.edit().and_then(Edit::side_effect).map(str::to_owned);
+        effects.map(ToString::to_string).chain(of_edit).collect()
     }
 }
 
@@ -63,14 +74,29 @@ impl Serialize for Fix {
             command: Option<String>,
             replay: Option<String>,
             side_effects: Vec<String>,
+            change: serde_json::Value,
+            basis: Option<Basis>,
+            peak_allocated_bytes: Option<u64>,
+            headroom_bytes: Option<i64>,
         }
+        let (trial, prospect) = (self.replay.as_ref().map(|it| &it.run), self.prospect.as_ref());
         Json {
             text: self.text(),
-            conf: self.replay.as_ref().map(|replay| replay.run.conf.as_str()),
+            conf: trial
+                .map(|trial| trial.conf.as_str())
+                .or(self.edit().and_then(|it| it.conf.as_deref())),
             outcome: self.outcome().map(Outcome::name),
             command: self.command(),
             replay: self.result(),
             side_effects: self.side_effects(),
+            change: self
+                .edit()
+                .map_or(serde_json::json!(self.change), |it| it.change.name().into()),
+            basis: trial.map(|_| Basis::Replayed).or(prospect.map(|it| it.basis)),
+            peak_allocated_bytes: (trial.map(|it| it.peak_allocated))
+                .or(prospect.map(|it| it.peak_allocated)),
+            headroom_bytes: (trial.and_then(|it| it.headroom))
+                .or(prospect.and_then(|it| it.headroom?.try_into().ok())),
         }
         .serialize(out)
     }
@@ -87,6 +113,8 @@ fn action(fix: &Fix) -> String {
         Action::NoSetting(Search::Marginal { .. }) => "No allocator setting was found to help enough.".into(),
         Action::NoSetting(_) => "No allocator setting was found to help.".into(),
 
+        Action::Edit(edit) => edit.text(fix.line.as_ref()),
+        Action::LimitPool(variable) => format!("Set {variable}, so that the library takes memory only as it needs it."),
         Action::UseLess => "Use a smaller batch with gradient accumulation, activation checkpointing or lower precision, or spread the model over more GPUs.".into(),
         Action::CheckShapes => format!("Check the shapes at {line}: a size like this often comes from unintended broadcasting or a wrong length. If it is right, work in chunks."),
         Action::RaiseFraction { needed } => format!("Remove the memory fraction, or raise it: this request alone needs {} in all.", bytes(*needed)),

@@ -5,6 +5,7 @@
 mod causes;
 mod caveats;
 pub(super) mod diff;
+mod edits;
 pub(crate) mod fixes;
 pub(super) mod log;
 mod places;

@@ -47,17 +47,7 @@ impl Trial {
     /// The one margin that is ever quoted, as a phrase such as "2.10 GiB to spare at ...".
     pub(crate) fn margin(&self) -> Option<String> {
         let headroom = u64::try_from(self.headroom?).ok()?;
-        let larger = match self.room_for_larger_step {
-            Some(percent @ 1..100) => {
-                format!(", enough for a step {percent}% larger than the largest recorded")
-            }
-            Some(percent @ 100..) => format!(
-                ", enough for a step {:.1} times the largest recorded",
-                1.0 + (percent / 10) as f64 / 10.0
-            ),
-            _ => String::new(),
-        };
-        Some(format!("{} to spare at the tightest moment{larger}", bytes(headroom)))
+        Some(margin(headroom, self.room_for_larger_step))
     }
 
     /// Why it must not be advised, in whole sentences.
@@ -261,3 +251,18 @@ macro_rules! serialize_as_words {
 }
 
 serialize_as_words!(Reason, SideEffect, Caveat, Unavailable);
+
+/// `larger_step` is by what percent the largest step could grow, where steps vary.
+pub(super) fn margin(headroom: u64, larger_step: Option<u64>) -> String {
+    let larger = match larger_step {
+        Some(percent @ 1..100) => {
+            format!(", enough for a step {percent}% larger than the largest recorded")
+        }
+        Some(percent @ 100..) => format!(
+            ", enough for a step {:.1} times the largest recorded",
+            1.0 + (percent / 10) as f64 / 10.0
+        ),
+        _ => String::new(),
+    };
+    format!("{} to spare at the tightest moment{larger}", bytes(headroom))
+}

@@ -91,7 +91,7 @@ fn why_full(full: &Full, in_use: &str) -> String {
     let available =
         full.room.map_or(String::new(), |room| format!(", and {} is available", bytes(room)));
     if full.state_exceeds_room() {
-        let state = bytes(full.state());
+        let state = bytes(full.state);
         return format!(
             "The model's state alone does not fit: parameters, gradients and optimizer state need about {state}{available}"
         );
@@ -102,16 +102,12 @@ fn why_full(full: &Full, in_use: &str) -> String {
     };
     let largest = full.split.iter().max_by_key(|&(_, bytes)| bytes);
     let largest = largest.filter(|&(category, _)| category != Category::Other);
-    match (largest.map(|(category, held)| (category.noun(), bytes(held))), full.needed) {
-        (Some((noun, held)), Some(needed)) if Some(needed) > full.room => format!(
-            "{problem}: with {held} of {noun} so far, the step needs about {} or more{available}",
-            bytes(needed)
-        ),
-        (Some((noun, held)), _) if held != in_use => {
+    match largest.map(|(category, held)| (category.noun(), bytes(held))) {
+        Some((noun, held)) if held != in_use => {
             format!("{problem}: {in_use}{of_room} was in use, {held} of it for {noun}")
         }
-        (Some((noun, _)), _) => format!("{problem}: {in_use}{of_room} was in use for {noun}"),
-        (None, _) => format!("{problem}: {in_use}{of_room} was in use"),
+        Some((noun, _)) => format!("{problem}: {in_use}{of_room} was in use for {noun}"),
+        None => format!("{problem}: {in_use}{of_room} was in use"),
     }
 }
 
