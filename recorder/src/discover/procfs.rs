@@ -202,8 +202,11 @@ pub fn container(pid: u32) -> String {
 }
 
 fn container_id(cgroups: &str) -> Option<String> {
-    let id = cgroups.split(|c: char| !c.is_ascii_hexdigit()).rfind(|word| word.len() == 64)?;
-    Some(id[..12].into())
+    /// A whole id is a SHA-256, and `docker ps` shows this much of it.
+    const DIGITS: usize = 64;
+    const DIGITS_SHOWN: usize = 12;
+    let id = cgroups.split(|c: char| !c.is_ascii_hexdigit()).rfind(|word| word.len() == DIGITS)?;
+    Some(id[..DIGITS_SHOWN].into())
 }
 
 /// The GPU device files that the process can see, by minor number.

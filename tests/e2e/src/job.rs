@@ -151,7 +151,8 @@ fn the_signals_of_schedulers_and_real_time_ones_reach_the_job_too() {
     // SIGABRT, SIGXCPU, SIGWINCH, SIGPWR and two real-time signals.
     let numbers = [6, 24, 28, 30, 34, 64];
     let job = format!(
-        "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, {numbers:?}); print(0, flush=True)\n\
+        "import signal; signal.alarm(60)\n\
+         signal.pthread_sigmask(signal.SIG_BLOCK, {numbers:?}); print(0, flush=True)\n\
          while True: print(int(signal.sigwait({numbers:?})), flush=True)"
     );
     let mut recorder = Running::start(lab.recorder(&[]).args(["--", PYTHON, "-c", &job]));

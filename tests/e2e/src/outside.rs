@@ -66,3 +66,14 @@ fn a_full_ring_crowds_out_neither_an_oom_nor_its_line_nor_the_exit() {
     assert_eq!(verdict(&report, 1), json!(["oom", "capacity", "oom", "flood_then_oom"]));
     assert_eq!(report["allocators"][0]["focus"]["allocated_bytes"], 60 * GIB);
 }
+
+#[test]
+#[ignore = "needs root and PyTorch's wheel"]
+fn the_user_hears_that_pytorch_ignored_their_variable() {
+    let lab = Lab::with_torch("2.9.1");
+    let mut command = lab.recording(&[], "idle_then_oom");
+    Running::start(command.env("PYTORCH_ALLOC_CONF", "expandable_segments:True")).finish();
+    let report = lab.explain("run.ingcap");
+    assert_eq!(report["findings"][0]["kind"], "fragmentation");
+    assert!(report["caveats"].to_string().contains("PYTORCH_ALLOC_CONF"), "{}", report["caveats"]);
+}
