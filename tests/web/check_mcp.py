@@ -105,6 +105,12 @@ async def follows_a_folder(tools: Tools, folder: Path) -> None:
     assert [step["kind"] for step in steps["steps"]] == ["training"] * 2
     assert {"parameters", "optimizer"} <= {row["category"] for row in steps["categories"]}
 
+    command = [ANALYZER, "plan", str(folder / "healthy.ingcap"), "--sizes", "8", "--at", "16"]
+    expected = json.loads(subprocess.check_output([*command, "--json"]))
+    plan = await tools.ask("plan", inputs=["healthy.ingcap"], sizes=[8], at=16)
+    assert plan == {**expected, "warnings": []}
+    assert "checkpointing" in await tools.text("plan", fails=True, change=["hope"])
+
 
 async def main(folder: Path) -> None:
     async with serve(PINNED) as tools:

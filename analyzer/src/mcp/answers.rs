@@ -199,7 +199,7 @@ impl Scope {
     }
 }
 
-fn parse<T>(
+pub(super) fn parse<T>(
     name: &str,
     text: &Option<String>,
     parser: impl Fn(&str) -> Result<T, String>,

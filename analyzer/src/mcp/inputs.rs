@@ -3,7 +3,7 @@
 use crate::input::folder::{Stamp, stamps};
 use crate::input::recording::Recording;
 use crate::input::{self, Input};
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -55,12 +55,17 @@ impl Inputs {
         Ok(Arc::new(Input { recordings, warnings }))
     }
 
+    /// The paths that the server was started with, as names.
+    pub fn given(&self) -> Vec<String> {
+        self.paths.iter().map(|path| path.display().to_string()).collect()
+    }
+
     /// What to compare when the question does not say.
     pub fn obvious_pair(&self) -> Result<[String; 2]> {
-        if let [before, after] = &self.paths[..] {
-            return Ok([before, after].map(|path| path.display().to_string()));
-        }
-        bail!("give `before` and `after`; there are {}", names(&*self.all()?))
+        let all = self.all()?;
+        self.given()
+            .try_into()
+            .map_err(|_| anyhow!("give `before` and `after`; there are {}", names(&all)))
     }
 }
 

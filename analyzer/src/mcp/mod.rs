@@ -5,6 +5,7 @@
 mod answers;
 mod bounds;
 mod inputs;
+mod plan;
 mod runs;
 mod worker;
 
@@ -82,6 +83,13 @@ impl Server {
     /// the peak: parameters, gradients, optimizer state, activations and so on.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
     async fn steps(&self, Parameters(args): Parameters<runs::Steps>) -> CallToolResult {
+        self.ask(args).await
+    }
+
+    /// Find the largest batch or sequence length that fits, or what a given one would need, from
+    /// runs of the job at one or more small sizes. The figures are projected, not recorded.
+    #[tool(annotations(read_only_hint = true, open_world_hint = false))]
+    async fn plan(&self, Parameters(args): Parameters<plan::Plan>) -> CallToolResult {
         self.ask(args).await
     }
 

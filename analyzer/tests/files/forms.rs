@@ -77,24 +77,19 @@ fn a_cut_archive_of_any_kind_gives_what_precedes_the_cut() {
 fn an_interrupted_command_leaves_no_file() {
     use std::os::unix::process::ExitStatusExt;
     let desk = Desk::new();
-    desk.put("job", &job(400, "step").concat());
+    // Its tables take seconds to write.
+    let long = concat!(env!("CARGO_MANIFEST_DIR"), "/../corpus/h100/generation.ingcap");
     let names =
         || std::fs::read_dir(desk.0.path()).unwrap().map(|entry| entry.unwrap().file_name());
     let is_writing = || names().any(|name| name.to_string_lossy().starts_with(".ingero-"));
-    // A run that finishes before the signal arrives shows nothing, so it is tried again.
-    let interrupted = (0..50).any(|_| {
-        let mut child =
-            desk.command(&["export", "job", "--to", "torch", "-o", "out"]).spawn().unwrap();
-        while !is_writing() {
-            if child.try_wait().unwrap().is_some() {
-                return false;
-            }
-        }
-        // SAFETY: the child has not been waited for, so the pid is still its own.
-        unsafe { libc::kill(child.id() as i32, libc::SIGTERM) };
-        child.wait().unwrap().signal() == Some(libc::SIGTERM)
-    });
-    assert!(interrupted && !is_writing());
+    let mut child = desk.command(&["export", long, "--to", "parquet", "-o", "."]).spawn().unwrap();
+    while !is_writing() {
+        assert_eq!(child.try_wait().unwrap(), None);
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    // SAFETY: the child has not been waited for, so the pid is still its own.
+    unsafe { libc::kill(child.id() as i32, libc::SIGTERM) };
+    assert_eq!((child.wait().unwrap().signal(), is_writing()), (Some(libc::SIGTERM), false));
 }
 
 #[test]
