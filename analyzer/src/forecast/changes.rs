@@ -89,7 +89,15 @@ impl Workload {
 
     /// Drops what passes with no backward pass keep for one. When each tensor was last needed does
     /// not show, so it goes when its layer ends, or the next one if it is the output.
-    pub fn keep_no_graph(&mut self) -> bool {
+    pub fn keep_no_graph(&mut self, program: &Program) -> bool {
+        // The steps that are not replayed would then leave nothing behind.
+        let is_left_by_such = |tensor: &Use| {
+            let step = tensor.life.and_then(|life| program.step_of(life));
+            tensor.category == Category::Retained
+                && step.is_some_and(|step| step.kind != StepKind::Training)
+                && !self.steps.iter().any(|step| step.span.contains(&tensor.born))
+        };
+        self.uses.retain(|tensor| !is_left_by_such(tensor));
         self.uses.sort_by(|a, b| a.born.total_cmp(&b.born));
         let steps = self.steps.iter().filter(|step| step.kind != StepKind::Training);
         let mut dropped = false;

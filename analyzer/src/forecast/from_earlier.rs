@@ -76,6 +76,8 @@ pub(super) fn complete(
         workload.uses.extend(copy.recurs().then_some(copy));
     }
 
+    replace_caches(workload, cut.lives.start as Tick, end - 1.0);
+
     let Some(step) = workload.steps.last_mut() else { return };
     step.span.end = new_end;
     for mut pass in rest.passes.into_iter().filter(|pass| pass.span.end > end) {
@@ -92,5 +94,16 @@ pub(super) fn complete(
             }
             _ => step.passes.push(pass),
         }
+    }
+}
+
+/// Each tensor of the cache that is made from `since` on replaces the oldest from before the step.
+fn replace_caches(workload: &mut Workload, step_start: Tick, since: Tick) {
+    let is_cache = |tensor: &Use| tensor.category == Category::KvCache;
+    let heirs = workload.uses.iter().filter(|tensor| is_cache(tensor) && tensor.born >= since);
+    let heirs: Vec<Tick> = heirs.map(|tensor| tensor.born).collect();
+    let is_old = |t: &&mut Use| is_cache(t) && t.born < step_start && t.freed == NEVER;
+    for (old, born) in workload.uses.iter_mut().filter(is_old).zip(heirs) {
+        old.freed = born + 0.5;
     }
 }

@@ -118,7 +118,7 @@ impl CodeChange {
             |workload: &mut Workload| !program.any(Meaning::Checkpoints) && workload.checkpoint();
         match self {
             Self::Release => return workload.release(program),
-            Self::NoGrad => return workload.keep_no_graph(),
+            Self::NoGrad => return workload.keep_no_graph(program),
             Self::Checkpointing => return checkpoint(workload),
             Self::SmallerBatch { with_checkpointing: true, .. } if !checkpoint(workload) => {
                 return false;

@@ -13,9 +13,12 @@ pub(super) const NEVER: Tick = Tick::INFINITY;
 /// A workload is copied for each change that is tried, so this bounds time and memory.
 pub(super) const MOST_LIVES: usize = 1 << 19;
 
-/// The first steps lay out the optimizer's state, and the last are the ones that matter. Those
-/// between repeat them, so only the largest of those is replayed.
+/// The first steps lay out the optimizer's state, and the last are the ones that matter. Of those
+/// between, the largest is replayed.
 const STEPS_AT_EACH_END: usize = 2;
+/// So are those this near to an end that differ from the one before, as each token's does: what
+/// they strand adds up.
+const LIVES_AT_EACH_END: usize = 1 << 13;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Source {
@@ -133,10 +136,14 @@ impl StepSpan {
 pub(super) fn telling_steps(program: &Program) -> Vec<&Step> {
     let steps = program.steps();
     let largest = (0..steps.len()).rev().max_by_key(|&index| steps[index].peak);
+    let (first, end) = (steps.first().map_or(0, |step| step.lives.start), program.lives().len());
     let tells = |index: usize| {
+        let Step { lives, peak, .. } = &steps[index];
+        let is_near_an_end = (lives.end - first).min(end - lives.start) <= LIVES_AT_EACH_END;
         index < STEPS_AT_EACH_END
             || index + STEPS_AT_EACH_END >= steps.len()
             || Some(index) == largest
+            || (is_near_an_end && *peak != steps[index - 1].peak)
     };
     (0..steps.len()).filter(|&index| tells(index)).map(|index| &steps[index]).collect()
 }

@@ -90,6 +90,10 @@ impl Program {
                 let usual = categories::label(&mut window, &steps, began_ns);
                 let step_count =
                     whole_run::number(&window, &mut steps, history, has_start, has_end);
+                // Steps before the part that was asked for are not counted.
+                if timeline.start_ns > recording.time_ns().0 {
+                    steps.iter_mut().for_each(|step| step.number = None);
+                }
                 program = Self { window, steps, usual, step_count, is_whole, has_start };
                 break;
             }
@@ -110,6 +114,10 @@ impl Program {
     /// The tensors that were read in full, in order of birth. Steps and passes index them.
     pub fn lives(&self) -> &[Life] {
         &self.window.lives
+    }
+
+    pub fn step_of(&self, life: usize) -> Option<&Step> {
+        self.place_of(life).step
     }
 
     /// What the stack of a life says of it.

@@ -1,8 +1,8 @@
 //! Replays requests that were made up, such as those of a larger batch.
 
 use super::replay::{Origin, Replay, Room};
-use super::verdict::{failure_point, margin, stranded, too_close};
-use super::{CurvePoint, Outcome, Reason, Request};
+use super::verdict::{failure_point, margin, too_close};
+use super::{Outcome, Reason, Request};
 use crate::allocator::settings::Settings;
 use crate::allocator::version::Version;
 use crate::simulator::Simulator;
@@ -23,17 +23,10 @@ pub(crate) struct Machine {
 pub(crate) struct Projection {
     /// `Marginal` means that the headroom is within the error of a predicted peak.
     pub outcome: Outcome,
-    pub reason: Option<Reason>,
-    /// Both peaks are those before the failure, if it fails.
+    /// Before the failure, if it fails.
     pub peak_allocated: u64,
-    pub peak_reserved: u64,
     /// As [`super::Trial::headroom`].
     pub headroom: i64,
-    /// The most that was idle and could not be given back.
-    pub peak_stranded: u64,
-    pub retries: u64,
-    pub driver_calls: u64,
-    pub curve: Vec<CurvePoint>,
 }
 
 pub(crate) fn project(requests: &[Request], machine: &Machine) -> Projection {
@@ -56,14 +49,8 @@ pub(crate) fn project(requests: &[Request], machine: &Machine) -> Projection {
     let reason = failure.or(too_close(headroom, limit));
     Projection {
         outcome: reason.map_or(Outcome::Fits, Reason::outcome),
-        reason,
         peak_allocated: figures.gauge.peak_allocated,
-        peak_reserved: figures.gauge.peak_reserved,
         headroom,
-        peak_stranded: stranded(&figures),
-        retries: figures.stats.retries,
-        driver_calls: figures.driver_calls,
-        curve: figures.gauge.curve.points(&[]),
     }
 }
 
@@ -92,10 +79,8 @@ mod tests {
     fn made_up_requests_fit_with_the_room_that_arithmetic_leaves() {
         let roomy = on(1200);
         assert_eq!((roomy.outcome, roomy.headroom), (Outcome::Fits, 200 * MIB as i64));
-        assert_eq!((roomy.peak_allocated, roomy.peak_reserved), (1000 * MIB, 1100 * MIB));
-        let levels: Vec<_> = roomy.curve.iter().map(|point| point.allocated / MIB).collect();
-        assert_eq!(levels, [600, 700, 1000]);
-        assert_eq!((on(1004).outcome, on(1004).retries), (Outcome::Marginal, 1));
+        assert_eq!(roomy.peak_allocated, 1000 * MIB);
+        assert_eq!(on(1004).outcome, Outcome::Marginal);
         assert_eq!((on(900).outcome, on(900).headroom), (Outcome::Fails, -100 * MIB as i64));
     }
 }

@@ -21,6 +21,7 @@ pub(super) const ROWS: &[(&str, &str, Meaning)] = &[
     ("/transformers/pytorch_utils.py", "forward", Multiplies),
     ("/torch/_inductor/", "", Compiled),
     ("/torch/_functorch/", "", Wraps),
+    ("/torch/_tensor.py", "backward", Backward),
     ("/torch/autograd/", "_engine_run_backward backward grad", Backward),
     ("/torch/utils/checkpoint.py", "backward unpack_hook recompute_fn", Backward),
     ("/torch/_functorch/", "backward _backward_impl", Backward),
