@@ -63,7 +63,7 @@ def t5_trainer(batch: int = 96, fix: str = "") -> None:
     config = hf.T5Config(d_model=1024, d_ff=4096, num_layers=12, num_heads=16)
     config.decoder_start_token_id = 0
     model = on_gpu(lambda: hf.T5ForConditionalGeneration(config))
-    accumulate = 2 if fix == "accumulate" else 1
+    accumulate = 96 // batch if fix == "accumulate" else 1
     row = {"input_ids": tokens(1, 1024)[0], "labels": tokens(1, 256)[0]}
     settings = hf.TrainingArguments(
         tempfile.mkdtemp(),

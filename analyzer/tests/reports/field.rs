@@ -58,13 +58,21 @@ fn each_job_has_its_true_cause_line_and_categories() {
             let own = &items(&culprit["stack"])[number(&culprit["blamed"]) as usize..];
             assert!(own.iter().take(2).any(|place| place["line"] == line), "{name}: {own:?}");
         }
-        for allocator in items(&report["allocators"]).iter().filter(|it| !it["categories"].is_null()) {
-            let sum: u64 = items(&allocator["categories"]).iter().map(|row| number(&row["bytes"])).sum();
+        for allocator in
+            items(&report["allocators"]).iter().filter(|it| !it["categories"].is_null())
+        {
+            let sum: u64 =
+                items(&allocator["categories"]).iter().map(|row| number(&row["bytes"])).sum();
             assert_eq!(allocator["ledger"]["rows"][0]["bytes"], sum, "{name}");
             let counted = Some(&truth[name]).filter(|counted| counted["pid"] == allocator["pid"]);
-            for state in ["parameters", "gradients", "optimizer"].iter().filter(|_| counted.is_some()) {
+            for state in
+                ["parameters", "gradients", "optimizer"].iter().filter(|_| counted.is_some())
+            {
                 let (ours, real) = (category(allocator, state), number(&truth[name][state]));
-                assert!(ours.abs_diff(real) <= (real / 50).max(128 << 20), "{name}: {state} {ours}");
+                assert!(
+                    ours.abs_diff(real) <= (real / 50).max(128 << 20),
+                    "{name}: {state} {ours}"
+                );
             }
         }
     }

@@ -3,6 +3,8 @@
 mod budgets;
 mod demos;
 mod driver;
+mod field;
+mod forecast;
 mod real;
 mod simulate;
 
