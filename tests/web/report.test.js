@@ -285,6 +285,26 @@ function tests(name) {
     );
   });
 
+  test("a change to the code is drawn, and what is projected is dashed", async () => {
+    const capture = corpus("synthetic/finetune");
+    const [fix] = (await json("explain", capture)).findings[0].fixes;
+    await reader.open(await report(capture));
+    assert.ok((await reader.text("#changes tbody tr")).endsWith(fix.text + inGib(fix.peak_allocated_bytes)));
+    const dashes = await reader.page.$$eval("#changes .curve", (all) =>
+      all.map((curve) => getComputedStyle(curve).strokeDasharray),
+    );
+    assert.equal(fix.basis, "projected");
+    assert.ok(dashes.some((dash) => dash !== "none"));
+  });
+
+  test("the peak against the batch is that of plan", async () => {
+    const plan = await json("plan", TRAINING, "--sizes", "8");
+    await reader.open(await report(TRAINING, "--sizes", "8"));
+    assert.ok((await reader.text("#sizes svg")).includes(`Largest that fits: ${plan.largest}`));
+    const { size, peak_allocated_bytes: peak } = plan.curve.at(-1);
+    assert.ok((await reader.texts("#sizes tbody tr")).at(-1).startsWith(size + inGib(peak)));
+  });
+
   test("names from a capture stay text", async () => {
     const path = await report(await snapshot("hostile"));
     await reader.open(path);

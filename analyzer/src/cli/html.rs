@@ -2,11 +2,13 @@
 
 use super::reports::{Scope, analyse};
 use super::{Status, open, output};
-use crate::input::recording::Recording;
+use crate::input::{Input, recording::Recording};
 use crate::render::html::html;
 use crate::render::plain::plain;
+use crate::render::plan::headline;
 use crate::report::explain::explored;
-use crate::report::page::{Difference, page};
+use crate::report::page::{Difference, Sizes, page};
+use crate::report::plan::{Question, plan};
 use crate::report::{Analysis, diff::diff};
 use crate::timeline::{Filter, Timeline};
 use crate::units::bytes;
@@ -19,7 +21,8 @@ use std::path::PathBuf;
 #[command(after_help = "Examples:
   ingero-analyze report capture.ingcap -o report.html
   ingero-analyze report captures/ --since 10m --pid 4242
-  ingero-analyze report before.ingcap after.ingcap")]
+  ingero-analyze report before.ingcap after.ingcap
+  ingero-analyze report batch4.ingcap batch8.ingcap --sizes 4,8")]
 pub(super) struct Args {
     /// Captures, folders of them, or PyTorch snapshots. Two runs of one job are compared
     #[arg(required = true, value_name = "INPUT")]
@@ -27,23 +30,33 @@ pub(super) struct Args {
     /// The file to write; - is standard output
     #[arg(short, long, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
+    /// The batch size or length of each input, in order. The peak is then drawn against it
+    #[arg(long, value_delimiter = ',', value_name = "N,N")]
+    sizes: Vec<u64>,
     #[command(flatten)]
     scope: Scope,
 }
 
 pub(super) fn run(args: Args) -> Result<Status> {
-    let input = open(&args.inputs)?;
     let filter = args.scope.filter();
-    let text = analyse(&input.recordings, &filter, |analysis| {
+    // With sizes, each input is a run of its own. Without, they may be the files of one.
+    let each = if args.sizes.is_empty() { args.inputs.len() } else { 1 };
+    let inputs = args.inputs.chunks(each).map(open).collect::<Result<Vec<_>>>()?;
+    let sizes =
+        (!args.sizes.is_empty()).then(|| sizes(&inputs, &args.sizes, &filter)).transpose()?;
+    let recordings: Vec<_> = inputs.iter().flat_map(|input| input.recordings.clone()).collect();
+    let text = analyse(&recordings, &filter, |analysis| {
         let (mut report, evidence) = explored(analysis);
-        report.add_unread(&input.warnings);
+        inputs.iter().for_each(|input| report.add_unread(&input.warnings));
         let mut page = page(analysis, &evidence, &report);
         if let ([_, _], [(before, first), (after, second)]) =
             (&args.inputs[..], &analysis.parts[..])
+            && sizes.is_none()
             && are_separate_runs(first, second)
         {
             page.difference = Some(difference(before, after, &filter)?);
         }
+        page.sizes = sizes;
         Ok(html(&page, &report)?)
     })?;
     output::write(&args.output, &args.inputs, |out| Ok(out.write_all(text.as_bytes())?))?;
@@ -79,4 +92,11 @@ fn difference(before: &Recording, after: &Recording, filter: &Filter) -> Result<
     let alone = |recording| Analysis::new(std::slice::from_ref(recording), filter, &|_| {});
     let (before, after) = (alone(before)?, alone(after)?);
     Ok(Difference::new(diff(&before, &after, None)?, &before, &after))
+}
+
+fn sizes(inputs: &[Input], sizes: &[u64], filter: &Filter) -> Result<Sizes> {
+    let runs = inputs.iter().map(|input| Analysis::new(&input.recordings, filter, &|_| {}));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let plan = plan(&runs, &Question { sizes: sizes.to_vec(), ..Question::default() })?;
+    Ok(Sizes::new(headline(&plan), plan, &runs))
 }

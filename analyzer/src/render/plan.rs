@@ -67,7 +67,7 @@ fn name(change: &impl ValueEnum) -> Option<String> {
     Some(change.to_possible_value()?.get_name().to_owned())
 }
 
-fn headline(plan: &Plan) -> String {
+pub(crate) fn headline(plan: &Plan) -> String {
     let room = bytes(plan.capacity_bytes);
     let times = |percent: u64| format!("{:.2} times the recorded batch", percent as f64 / 100.0);
     let (range, size): (_, &dyn Fn(u64) -> String) = match (plan.range, plan.range_percent) {

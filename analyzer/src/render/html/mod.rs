@@ -44,6 +44,8 @@ const SCRIPTS: &[&str] = &[
     include_str!("scripts/summary.js"),
     include_str!("scripts/curves.js"),
     include_str!("scripts/trials.js"),
+    include_str!("scripts/changes.js"),
+    include_str!("scripts/sizes.js"),
     include_str!("scripts/difference.js"),
     include_str!("scripts/main.js"),
 ];

@@ -4,11 +4,13 @@
 //! fields are private to the page, and no part of the JSON contract.
 
 mod bands;
+mod changes;
 mod detail;
 mod difference;
 mod latency;
 mod places;
 mod run;
+mod sizes;
 mod stacks;
 mod stills;
 mod summary;
@@ -18,7 +20,7 @@ mod trace;
 mod trials;
 mod view;
 
-pub(crate) use difference::Difference;
+pub(crate) use {difference::Difference, sizes::Sizes};
 
 use super::Analysis;
 use super::allocator::AllocatorReport;
@@ -54,6 +56,7 @@ pub(crate) struct Page<'a> {
     views: Vec<View<'a>>,
     views_left_out: usize,
     pub difference: Option<Difference>,
+    pub sizes: Option<Sizes>,
     phases: &'static [Phase],
     stacks: Stacks,
     /// One for each view. They are most of the page, and are packed apart from its text.
@@ -115,6 +118,7 @@ pub(crate) fn page<'a>(
         views_left_out: report.allocators.len() - views.len(),
         views,
         difference: None,
+        sizes: None,
         phases: &run::PHASES,
         stacks,
         runs,

@@ -1,6 +1,7 @@
 //! One process on one device: who it is, and the incidents marked on its timeline.
 
 use super::Chosen;
+use super::changes::{Changes, changes};
 use super::latency::{Latency, latency};
 use super::places::Place;
 use super::stacks::Stacks;
@@ -36,6 +37,7 @@ pub(super) struct View<'a> {
     gaps: Vec<(u64, u64)>,
     latency: Vec<Latency>,
     trials: Option<Trials>,
+    changes: Option<Changes>,
 }
 
 #[derive(Serialize)]
@@ -79,6 +81,7 @@ impl<'a> View<'a> {
             gaps: gaps.map(|gap| (gap.time_ns.start, gap.time_ns.end)).collect(),
             latency: latency(chosen),
             trials: trials(chosen, report),
+            changes: changes(chosen, report),
         }
     }
 

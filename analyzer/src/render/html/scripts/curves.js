@@ -58,7 +58,7 @@ export const curveChart = (label, describe) => {
   function redraw() {
     if (width === 0) return;
     const { domain, ticks, areas, curves, limit, limitName, extra, reach = 0 } = describe();
-    const most = highest([...areas, ...curves].flatMap(({ points }) => points.map((point) => point.bytes)));
+    const most = highest([...areas, ...curves].flatMap(({ points }) => points.map((point) => point.bytes))) || reach;
     const x = scale(domain, [width < 500 ? 50 : 62, width - 8]);
     const y = scale(
       [0, 1.04 * Math.max(1024, most, Math.min(reach, 2 * most), limit && limit < 3 * most ? limit : 0)],

@@ -1,5 +1,6 @@
 // Puts the page together, and swaps the middle of it when another process or device is chosen.
 
+import { changesCard } from "./changes.js";
 import { page } from "./data.js";
 import { difference } from "./difference.js";
 import { h, note, replace } from "./dom.js";
@@ -9,6 +10,7 @@ import { latency } from "./latency.js";
 import { segmentMap } from "./map.js";
 import { bytes, counted } from "./numbers.js";
 import { openRun } from "./run.js";
+import { sizesCard } from "./sizes.js";
 import { choose, onChange, redrawSoon, state, whenChanged } from "./state.js";
 import { caveats, findings, masthead, peers, verdict } from "./summary.js";
 import { timeline } from "./timeline/timeline.js";
@@ -42,7 +44,7 @@ const partsOfView = whenChanged(() => {
   const [chart, trials] = [timeline(run, viewport), trialsCard(run, viewport)];
   const [atCursor, chosen, map, flame] = [figures(run), details(run, chart.zoomTo), segmentMap(run), flameGraph(run)];
   replace(explorer, chart.node, h("aside", {}, atCursor.node, chosen.node), map.node, flame.node);
-  replace(replays, trials.node);
+  replace(replays, changesCard(run), trials.node);
   replace(latencies, latency(view));
   const facts = [
     view.who.label,
@@ -64,6 +66,7 @@ document.body.prepend(
     masthead(),
     verdict(),
     difference(),
+    sizesCard(),
     page.views.length > 0 && [
       h(
         "div",

@@ -17,6 +17,7 @@ interface Page {
   views: View[];
   views_left_out: number;
   difference: Difference | null;
+  sizes: Sizes | null;
   phases: string[];
   stacks: {
     strings: string[];
@@ -92,6 +93,7 @@ interface View {
   gaps: Pair[];
   latency: Latency[];
   trials: Trials | null;
+  changes: Changes | null;
 }
 
 interface Place {
@@ -132,6 +134,30 @@ interface Trial {
   retries: number;
   driver_calls: number;
   curve: Packed<{ event: number; allocated: number; reserved: number }>;
+}
+
+interface Changes {
+  from: number;
+  to: number;
+  limit: number | null;
+  remedies: { text: string; outcome: Outcome; peak_allocated: number; curve: Packed<Level> }[];
+}
+
+interface Level {
+  time_ns: number;
+  allocated: number;
+}
+
+interface Sizes {
+  headline: string;
+  recorded: { size: number; peak: number }[];
+  plan: { largest: number | null; capacity_bytes: number; curve: PlanPoint[] };
+}
+
+interface PlanPoint {
+  size: number;
+  peak_allocated_bytes: number;
+  categories: { category: string; bytes: number }[];
 }
 
 interface Difference {

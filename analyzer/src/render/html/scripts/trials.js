@@ -18,7 +18,7 @@ const REAL_STRETCHES = 512;
  * The most that the real run held in each stretch.
  * @type {(along: Float64Array, values: Float64Array, domain: Pair) => CurvePoint[]}
  */
-const realCurve = (along, values, domain) => {
+export const realCurve = (along, values, domain) => {
   const cut = scale([0, REAL_STRETCHES], domain);
   return Array.from({ length: REAL_STRETCHES }, (_, index) => {
     const [from, to] = [index, index + 1].map((edge) => lastUpTo(along, cut.place(edge)));
@@ -27,19 +27,19 @@ const realCurve = (along, values, domain) => {
 };
 
 /**
- * The request that failed, on top of what the real run had reserved.
- * @type {(run: Run, axis: Axis) => Pick<Chart, "reach" | "extra">}
+ * The request that failed, on top of what the real run held.
+ * @type {(run: Run, axis: Axis, held: Float64Array) => Pick<Chart, "reach" | "extra">}
  */
-const failedRequest = (run, axis) => {
+export const failedRequest = (run, axis, held) => {
   const fatal = run.view.marks.find((mark) => mark.kind === "fatal");
   if (!fatal || run.view.failed_call) return {};
-  const [place, reserved] = [placeOf(run, axis, fatal.event), run.reserved[pointAt(run, fatal.event)]];
-  const reach = reserved + (fatal.bytes ?? 0);
+  const [place, floor] = [placeOf(run, axis, fatal.event), held[pointAt(run, fatal.event)]];
+  const reach = floor + (fatal.bytes ?? 0);
   return {
     reach,
     extra(x, y) {
       const top = Math.max(y.to, y.place(reach));
-      const shape = { x: x.place(place) - 2, width: 5, y: top, height: Math.max(2, y.place(reserved) - top) };
+      const shape = { x: x.place(place) - 2, width: 5, y: top, height: Math.max(2, y.place(floor) - top) };
       return place >= x.low && place <= x.high && svg("rect", { class: "request", ...shape });
     },
   };
@@ -68,7 +68,7 @@ const trialsDrawn = (run, viewport, { runs, limit }) => {
       points: realCurve(run[viewport.axis()], values, viewport.range()),
       colour: `var(--${name})`,
     })),
-    ...failedRequest(run, viewport.axis()),
+    ...failedRequest(run, viewport.axis(), run.reserved),
     limit,
     limitName: "Room on the card",
     curves: runs.flatMap(({ curve, outcome }, index) =>
