@@ -99,10 +99,7 @@ fn shortage(evidence: &Evidence, shortfall: &Shortfall, severity: Severity) -> F
         let mut finding =
             Finding::new(evidence, Capacity::TensorsUnseen, severity, ledger.reserved());
         finding.culprits = vec![request];
-        finding.fixes.push(Fix::advice(match evidence.process.uses_driver_pool() {
-            true => Action::RecordNativeAllocator,
-            false => Action::RecordTensors,
-        }));
+        finding.fixes.push(Fix::advice(Action::RecordTensors));
         return finding;
     }
     let in_use = ledger.live + ledger.rounding + direct;

@@ -7,6 +7,7 @@ use ingcap::{Event, Frame, StackId, StringId};
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 use std::collections::BTreeMap;
+use std::iter::once;
 
 /// How many culprits a finding lists.
 const LISTED: usize = 5;
@@ -180,7 +181,7 @@ fn library_line<'a>(frames: &[Frame<'a>]) -> Option<Frame<'a>> {
 }
 
 fn starts_backward(frame: &Frame) -> bool {
-    frameworks::any_means(std::iter::once(*frame), Meaning::Backward)
+    frameworks::any_means(once(*frame), Meaning::Backward)
 }
 
 /// Merges the shares whose stacks pass through the same lines of the user's code. Largest first.
@@ -189,6 +190,17 @@ pub(crate) fn by_line(
     role: Role,
     shares: impl IntoIterator<Item = impl Into<Share>>,
     most: usize,
+) -> Vec<Culprit> {
+    merge(timeline, role, shares, most, sites::blamed)
+}
+
+/// `blamed` chooses the frame from which on stacks must agree.
+fn merge(
+    timeline: &Timeline,
+    role: Role,
+    shares: impl IntoIterator<Item = impl Into<Share>>,
+    most: usize,
+    blamed: fn(&[Frame]) -> Option<usize>,
 ) -> Vec<Culprit> {
     let add = |total: &mut Share, share: &Share| {
         (total.bytes, total.count) =
@@ -205,7 +217,8 @@ pub(crate) fn by_line(
     shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
     let mut by_lines: BTreeMap<_, Vec<Share>> = BTreeMap::new();
     for share in shares {
-        let lines = sites::own_lines(timeline.frames(share.stack));
+        let mut frames = timeline.frames(share.stack);
+        let lines = sites::own_lines(frames.split_off(blamed(&frames).unwrap_or(0)));
         by_lines.entry((lines, timeline.symbols.string(share.library))).or_default().push(share);
     }
     let total = |group: &[Share]| {
@@ -216,6 +229,7 @@ pub(crate) fn by_line(
     let mut groups: Vec<Vec<Share>> = by_lines.into_values().collect();
     groups.sort_by_cached_key(|group| std::cmp::Reverse(total(group).bytes));
     let culprit = |group: &Vec<Share>| Culprit {
+        blamed: blamed(&timeline.frames(group[0].stack)),
         library_lines: library_lines(timeline, group),
         stacks: group.iter().map(|share| share.stack).collect(),
         ..Culprit::new(timeline, role, total(group))
@@ -233,6 +247,8 @@ fn library_lines(timeline: &Timeline, shares: &[Share]) -> Vec<LibraryLine> {
     }
     let mut lines: Vec<_> = by_frame.into_iter().collect();
     lines.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+    let least: u64 = shares.iter().map(|share| share.bytes / NEGLIGIBLE).sum();
+    lines.retain(|&(_, bytes)| bytes >= least);
     let line = |(frame, bytes): &(Frame, u64)| LibraryLine { bytes: *bytes, place: frame.into() };
     lines.iter().take(LIBRARY_LINES).map(line).collect()
 }
@@ -249,7 +265,20 @@ pub(super) fn rank(
     role: Role,
     shares: impl IntoIterator<Item = impl Into<Share>>,
 ) -> Vec<Culprit> {
-    let mut culprits = by_line(timeline, role, shares, LISTED);
+    without_negligible(by_line(timeline, role, shares, LISTED))
+}
+
+/// For what a whole call of a model left: the lines that made the calls, and not those inside it.
+pub(super) fn rank_callers(timeline: &Timeline, role: Role, shares: Vec<Share>) -> Vec<Culprit> {
+    let caller = |frames: &[Frame]| {
+        let calls = |frame: &Frame| frameworks::any_means(once(*frame), Meaning::CallsModel);
+        let outside = frames.iter().rposition(calls).map_or(0, |call| call + 1);
+        sites::blamed(&frames[outside..]).map(|at| outside + at).or(sites::blamed(frames))
+    };
+    without_negligible(merge(timeline, role, shares, LISTED, caller))
+}
+
+fn without_negligible(mut culprits: Vec<Culprit>) -> Vec<Culprit> {
     let least = culprits.first().map_or(0, |first| first.bytes / NEGLIGIBLE);
     culprits.retain(|culprit| culprit.bytes >= least);
     culprits

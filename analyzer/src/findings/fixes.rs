@@ -82,7 +82,6 @@ pub(crate) enum Action {
     LessHostMemory,
 
     RecordTensors,
-    RecordNativeAllocator,
     RecordLayout,
     RecordHolder,
 }

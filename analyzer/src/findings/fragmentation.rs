@@ -127,7 +127,6 @@ fn fragmented<'a>(shortfall: &'a Shortfall) -> impl Iterator<Item = &'a SegmentV
 
 impl Evidence<'_> {
     /// The pins behind a finding of fragmentation, each with the bytes that it strands.
-    #[allow(dead_code)]
     pub fn pins(&self) -> impl Iterator<Item = (&BlockView, u64)> {
         pins(self.shortfall.iter().flat_map(fragmented))
     }

@@ -46,6 +46,8 @@ pub(super) struct Growth {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Outlook {
     Untimed,
+    /// Fewer than two of its allocations were recorded.
+    Unseen,
     /// It grew until an OOM.
     Ended {
         bytes_per_second: f64,
@@ -93,8 +95,9 @@ impl Growth {
             piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
         }
         let judge = Judge::new(evidence, now);
-        let growth = Self::among(evidence, piles, |stack, blocks, older| {
-            judge.grows_by_steps(stack, blocks, older) || judge.grows_steadily(stack, blocks)
+        let growth = Self::among(evidence, piles, |stack, blocks, older| match blocks {
+            [] => judge.is_from_earlier_turns(stack, older),
+            _ => judge.grows_by_steps(stack, blocks, older) || judge.grows_steadily(stack, blocks),
         });
         let first_ns = growth.first_ns.max(evidence.timeline.start_ns);
         if growth.bytes > 0 && judge.floor_rise(first_ns) >= growth.recent_bytes / SHOWS_IN_FLOOR {
@@ -132,13 +135,14 @@ impl Growth {
             all.sort_unstable();
             let recent =
                 &all[all.partition_point(|(time_ns, _)| *time_ns < evidence.timeline.start_ns)..];
-            if recent.is_empty() || !grows(stack, recent, all.len() - recent.len()) {
+            if !grows(stack, recent, all.len() - recent.len()) {
                 continue;
             }
             let sum = |blocks: &Blocks| blocks.iter().map(|(_, size)| size).sum::<u64>();
-            let (first_ns, last_ns) = (recent[0].0, recent[recent.len() - 1].0);
-            growth.bytes_per_second +=
-                units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
+            if let [(first_ns, _), .., (last_ns, _)] = recent {
+                growth.bytes_per_second +=
+                    units::ratio(sum(&recent[1..]), last_ns - first_ns) * SECOND as f64;
+            }
             growth.shares.push(Share { stack, library, bytes: sum(&all), count: all.len() as u64 });
             growth.bytes += sum(&all);
             growth.recent_bytes += sum(recent);
@@ -169,6 +173,7 @@ impl Growth {
         let bytes_per_second = self.bytes_per_second;
         match (evidence.is_timed(), self.met_an_oom(evidence)) {
             (false, _) => Outlook::Untimed,
+            _ if bytes_per_second == 0.0 => Outlook::Unseen,
             (true, true) => Outlook::Ended { bytes_per_second },
             (true, false) => {
                 Outlook::Growing { bytes_per_second, time_left_ns: self.time_left_ns(evidence) }

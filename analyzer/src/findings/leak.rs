@@ -1,6 +1,6 @@
 //! Tensors that are kept after their use: piled up step after step, regrown, or simply left behind.
 
-use super::culprits::{Role, Share, rank};
+use super::culprits::{Role, Share, rank, rank_callers};
 use super::fixes::{Action, Fix};
 use super::growth::{Growth, Outlook};
 use super::stale::{self, Origin};
@@ -92,7 +92,10 @@ fn growing(evidence: &Evidence) -> Option<Finding> {
     }
     let cause = Leak { shape, in_use, outlook: Some(growth.outlook(evidence)), lookalike };
     let mut finding = Finding::new(evidence, cause, severity, growth.bytes);
-    finding.culprits = rank(evidence.timeline, Role::Kept, growth.shares.iter().copied());
+    finding.culprits = match shape {
+        Shape::Graphs => rank_callers(evidence.timeline, Role::Kept, growth.shares),
+        _ => rank(evidence.timeline, Role::Kept, growth.shares),
+    };
     finding.since_ns = Some(growth.first_ns);
     finding.grows = true;
     let action = if history.has_tensors { Action::DropReference } else { Action::Free };
@@ -145,7 +148,7 @@ fn left_behind(evidence: &Evidence) -> Option<Finding> {
     let shape = Shape::Stale(stale.origin);
     let cause = Leak { shape, in_use: now.counters.allocated, outlook: None, lookalike: None };
     let mut finding = Finding::new(evidence, cause, severity, stale.bytes);
-    finding.culprits = rank(evidence.timeline, Role::Kept, stale.shares);
+    finding.culprits = rank_callers(evidence.timeline, Role::Kept, stale.shares);
     finding.since_ns = Some(stale.first_ns);
     finding.fixes.push(Fix::advice(Action::DropReference).at(finding.line()));
     Some(finding)

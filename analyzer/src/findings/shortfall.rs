@@ -70,11 +70,17 @@ impl Shortfall {
         Self { aftermath, request, moment, ledger, split, situation, need, wanted, available }
     }
 
+    /// The request's stack, or else the last one before it.
+    pub(super) fn known_stack(&self, program: &Program) -> StackId {
+        let earlier = program.lives().iter().rev().filter(|life| life.born <= self.moment.at);
+        let mut stacks = [self.request.stack].into_iter().chain(earlier.map(|life| life.stack));
+        stacks.find(|&stack| stack != StackId::NONE).unwrap_or(StackId::NONE)
+    }
+
     /// For a request with no stack, as a snapshot's backward pass has: the last line known before it.
     pub fn nearest_line(&self, evidence: &Evidence) -> Option<Culprit> {
-        let mut lives = evidence.program.lives().iter().rev();
-        let known = lives.find(|life| life.born <= self.moment.at && life.stack != StackId::NONE);
-        let share = Share::one(known.filter(|_| self.request.stack == StackId::NONE)?.stack, 0);
+        let known = Some(self.known_stack(&evidence.program));
+        let share = Share::one(known.filter(|&known| known != self.request.stack)?, 0);
         Some(Culprit::new(evidence.timeline, Role::Nearest, share))
     }
 

@@ -32,8 +32,6 @@ pub(crate) struct StepSize {
     pub times_median: f64,
     pub times_largest: f64,
     pub compared: usize,
-    /// The earlier step that was largest, as an index into the program's steps.
-    pub(super) largest: usize,
 }
 
 impl StepSize {
@@ -65,16 +63,14 @@ impl Situation {
 
 fn size(program: &Program, step: &Step) -> Option<StepSize> {
     let own = shapes(program, step);
-    let earlier = (program.steps().iter().enumerate())
-        .filter(|(_, other)| other.kind == step.kind && other.lives.end <= step.lives.start);
-    let mut factors: Vec<(f64, usize)> = (earlier.rev().take(COMPARED))
-        .filter_map(|(index, other)| Some((factor(&own, &shapes(program, other))?, index)))
+    let earlier = (program.steps().iter())
+        .filter(|other| other.kind == step.kind && other.lives.end <= step.lives.start);
+    let mut factors: Vec<f64> = (earlier.rev().take(COMPARED))
+        .filter_map(|other| factor(&own, &shapes(program, other)))
         .collect();
-    // Among equals the latest comes first, since the first step does things only once.
-    factors.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let &(times_largest, largest) = factors.first()?;
-    let times_median = factors[factors.len() / 2].0;
-    Some(StepSize { times_median, times_largest, compared: factors.len(), largest })
+    factors.sort_by(f64::total_cmp);
+    let (times_largest, times_median) = (*factors.first()?, factors[factors.len() / 2]);
+    Some(StepSize { times_median, times_largest, compared: factors.len() })
 }
 
 /// The largest tensor from each line of a step's calls of the model.

@@ -35,6 +35,14 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     let subject = report.subject.map(|index| &report.allocators[index]);
     let cause = report.verdict.cause.as_ref();
     subject.into_iter().for_each(|allocator| failure(&mut doc, allocator));
+    if let Some(need) = subject.and_then(|allocator| allocator.need)
+        && cause.is_some_and(|cause| cause.kind == Kind::Capacity)
+    {
+        doc.field("Needs", need.sentences());
+    }
+    if let Some(allocator) = subject.filter(|_| report.verdict.status == Status::Healthy) {
+        memory::room_left(&mut doc, allocator);
+    }
     let given = cause.map(|cause| remedy(&mut doc, cause, subject));
 
     if let Some(allocator) = subject {
@@ -96,14 +104,12 @@ fn failure(doc: &mut Document, allocator: &AllocatorReport) {
 fn remedy(doc: &mut Document, cause: &Finding, subject: Option<&AllocatorReport>) -> usize {
     let lines = |it: &Culprit| (it.site(), it.library_lines.first().map(|line| line.place.clone()));
     let failed_at = subject.and_then(|it| it.failed_request.as_ref()).map(|it| lines(&it.site));
-    let only_repeats = |it: &Culprit| {
-        matches!(it.role, Role::Live | Role::AskedFor | Role::Refused)
-            && Some(lines(it)) == failed_at
-    };
     let named = cause.culprits.first().filter(|it| !it.stack.is_empty() || it.library.is_some());
-    if let Some(culprit) = named.filter(|it| !only_repeats(it)) {
-        let label = if culprit.role == Role::Live { "Holds most" } else { "Look at" };
-        doc.field(label, culprit.both_lines());
+    match named.map(|culprit| (culprit, culprit.role, Some(lines(culprit)) == failed_at)) {
+        None | Some((_, Role::Live | Role::AskedFor | Role::Refused, true)) => {}
+        Some((_, _, true)) => doc.field("Look at", "The same line."),
+        Some((culprit, Role::Live, _)) => doc.field("Holds most", culprit.both_lines()),
+        Some((culprit, ..)) => doc.field("Look at", culprit.both_lines()),
     }
     let given = cause.fixes.iter().take(FIRST_FIXES).take_while(|fix| !fix.is_remark()).count();
     finding::fixes(doc, &cause.fixes, 0..given);

@@ -5,6 +5,7 @@ use crate::findings::fragmentation::onset_ns;
 pub(super) use crate::findings::live_sites;
 use crate::findings::situation::Situation;
 use crate::findings::{Culprit, Evidence, Role, Share};
+use crate::forecast::Need;
 use crate::program::{Phase, Split};
 use crate::timeline::{History, Ledger, Moment};
 use ingcap::Missing;
@@ -43,6 +44,10 @@ pub(crate) struct AllocatorReport {
     /// Where in the program the ledger was taken.
     #[serde(rename = "place")]
     pub situation: Situation,
+    /// What the step that died would have needed in all.
+    pub need: Option<Need>,
+    /// For a job that did not die: what was free at its peak, or cache that could be given back.
+    pub room_left_bytes: Option<u64>,
     pub fragmentation: Option<Fragmentation>,
     /// What was live when the ledger was taken.
     #[serde(serialize_with = "first_few")]
@@ -197,6 +202,14 @@ impl AllocatorReport {
             categories: allocator.has_tensors.then(|| program.split(&evidence.at_fatal_or_peak)),
             situation: fatal
                 .map_or_else(|| Situation::at(program, fatal_or_peak.at), |it| it.situation),
+            need: fatal.and_then(|shortfall| shortfall.need),
+            room_left_bytes: Some(allocator.ledger(fatal_or_peak))
+                .filter(|_| fatal.is_none() && allocator.has_tensors && !evidence.searched)
+                .and_then(|ledger| {
+                    let capped =
+                        allocator.cap_bytes().map(|cap| cap.saturating_sub(ledger.reserved()));
+                    Some(ledger.free?.min(capped.unwrap_or(u64::MAX)) + ledger.releasable)
+                }),
             fragmentation: laid_out(&evidence.at_fatal_or_peak, 0).map(|_| Fragmentation {
                 share: round(fatal_or_peak.counters.fragmentation()),
                 onset_ns: onset_ns(allocator, fatal_or_peak),

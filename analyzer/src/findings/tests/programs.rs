@@ -78,7 +78,9 @@ fn a_running_sum_keeps_graphs_however_few_steps_it_lasts() {
         })
     };
     assert_eq!(leak_of(&summed(3 * GIB)), (Shape::Graphs, High));
-    assert_eq!(leak_of(&summed(18 * GIB)), (Shape::Graphs, High));
+    let found = summed(18 * GIB);
+    assert_eq!(leak_of(&found), (Shape::Graphs, High));
+    assert_eq!(found[0].line().unwrap().line, Some(("job.py".into(), 50)));
     assert_eq!(leak_of(&summed(48 * GIB)), (Shape::Stale(Origin::EarlierStep), High));
 }
 
@@ -194,8 +196,40 @@ fn a_step_is_held_against_those_before_it() {
     let Cause::Capacity(Shortage::Full(full)) = &found[0].cause else { panic!("{found:?}") };
     let size = full.situation.size.unwrap();
     assert_eq!((full.situation.step, size.times_median, size.times_largest), (Some(4), 5.0, 3.75));
-    // The weights and the activations, to within the one temporary that a layer has.
-    assert!(full.needed.unwrap().abs_diff((8 + 90) * GIB) < 2 * GIB, "{full:?}");
+}
+
+#[test]
+fn a_window_shorter_than_a_step_still_shows_a_leak_and_not_a_base() {
+    let capture = tell(1, 1, |job| {
+        let [base, kept] =
+            ["job.py:28:train", "job.py:35:train"].map(|line| job.stack(&[line, MAIN]));
+        (0..40).try_for_each(|_| job.alloc(base, GIB).map(drop))?;
+        (0..100).try_for_each(|_| {
+            job.wait(10 * SECOND);
+            train(job, 12 * GIB).and_then(|()| job.alloc(kept, GIB).map(drop))
+        })
+    });
+    let recording = Recording::from_memory("test", capture.unwrap()).unwrap();
+    let filter = Filter { since_ns: Some(SECOND), ..Filter::default() };
+    let timeline = Timeline::build(&recording, &filter, &|_| {}).unwrap();
+    let found = detect(&Evidence::gather(&recording, &timeline)[0]);
+    let lines: Vec<_> = found[0].culprits.iter().map(|culprit| culprit.stack[0].line).collect();
+    assert_eq!((found[0].kind, found[0].severity, lines), (Leak, High, vec![35]));
+}
+
+#[test]
+fn a_request_without_a_stack_gets_the_nearest_line() {
+    let capture = tell(1, 1, |job| {
+        build(job, 8 * GIB);
+        forward(job, &["job.py:30:train"], 60 * GIB, &mut Vec::new())?;
+        job.alloc(ingcap::StackId::NONE, 20 * GIB).map(drop)
+    });
+    let recording = Recording::from_memory("test", capture.unwrap()).unwrap();
+    let timeline = Timeline::build(&recording, &Filter::default(), &|_| {}).unwrap();
+    let evidence = &Evidence::gather(&recording, &timeline)[0];
+    let shortfall = evidence.fatal().unwrap();
+    assert_eq!(shortfall.situation.phase, Some(crate::program::Phase::Backward));
+    assert_eq!(shortfall.nearest_line(evidence).unwrap().stack[0].line, 20 + LINES as u32);
 }
 
 #[test]

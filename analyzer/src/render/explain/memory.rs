@@ -69,6 +69,13 @@ pub(super) fn memory(doc: &mut Document, allocator: &AllocatorReport) {
     doc.table(table);
 }
 
+pub(super) fn room_left(doc: &mut Document, allocator: &AllocatorReport) {
+    let Some(left) = allocator.room_left_bytes else { return };
+    let runs_a_model = allocator.steps.is_some() && allocator.situation.phase.is_some();
+    let hint = " at the peak. The command plan gives the largest batch that fits.";
+    doc.field("Room left", bytes(left) + if runs_a_model { hint } else { " at the peak." });
+}
+
 fn is_fixed(category: Category) -> bool {
     category.is_state() || matches!(category, Category::Communication | Category::Workspace)
 }

@@ -148,7 +148,6 @@ fn action(fix: &Fix) -> String {
         Action::LessHostMemory => "Use fewer DataLoader workers or a smaller prefetch_factor, or raise the job's memory limit.".into(),
 
         Action::RecordTensors => "Record at the tensor level, or take a PyTorch snapshot, to see inside the cache.".into(),
-        Action::RecordNativeAllocator => "Record once with PyTorch's native allocator, to see what holds the memory.".into(),
         Action::RecordLayout => "Record the job from its start, to see the layout and test a setting.".into(),
         Action::RecordHolder => "Record the job from its start with ingero-record, on a node with NVML, to name the holder.".into(),
     }

@@ -104,6 +104,7 @@ pub(super) fn outlook(outlook: Outlook) -> String {
     };
     match outlook {
         Outlook::Untimed => "The capture has no times, so the rate is unknown.".into(),
+        Outlook::Unseen => "The capture is too short to show the rate.".into(),
         Outlook::Ended { bytes_per_second } => format!("It grew by {}.", rate(bytes_per_second)),
         Outlook::Growing { bytes_per_second, time_left_ns: Some(left) } => format!(
             "It grows by {}, which would fill the GPU in about {}.",
