@@ -2,7 +2,7 @@
 
 use super::situation::{factor, shapes};
 use crate::program::frameworks::{self, Meaning};
-use crate::program::{Program, Step, StepKind};
+use crate::program::{Phase, Program, Step, StepKind};
 use crate::timeline::{History, Position, Process, Timeline};
 
 /// A search raises the batch by at least this factor at a time,
@@ -11,6 +11,8 @@ const RAISE: f64 = 1.2;
 const RAISES: usize = 2;
 /// It tries one size for at most this many steps.
 const STEPS_A_TRIAL: usize = 10;
+/// The second pass is the first beside the gradients, so a batch that is too large fails by then.
+const OPENING_PASSES: usize = 2;
 
 /// Whether all of the job's OOMs belong to a search that it got through.
 pub(super) fn is_search(
@@ -43,6 +45,13 @@ fn opens_the_job(program: &Program, history: &History, first: Position, last: Po
         return changes.len() >= RAISES
             && changes.iter().all(|&factor| factor >= RAISE)
             && trials.map(<[_]>::len).all(|steps| steps <= STEPS_A_TRIAL);
+    }
+    // Accumulation makes a step of many passes, and the second step is the first with the optimizer's
+    // state. Otherwise a job that has got through several passes was already at work.
+    let passes = || steps().flat_map(|step| &step.passes).filter(|pass| pass.start < first);
+    let calls = passes().filter(|pass| matches!(pass.phase, Phase::Forward | Phase::Inference));
+    if calls.count() > OPENING_PASSES && !passes().any(|pass| pass.phase == Phase::Optimizer) {
+        return false;
     }
     let between = |from: Position, to: Position| {
         steps().filter(|step| step.start > from && step.end < to).count()

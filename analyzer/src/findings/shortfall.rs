@@ -7,6 +7,7 @@ use crate::allocator::rules;
 use crate::allocator::settings::Settings;
 use crate::forecast::{Conditions, Need, Outlook, Unseen};
 use crate::input::facts::Request;
+use crate::program::frameworks::{self, Meaning};
 use crate::program::{Category, Life, Phase, Program, Split};
 use crate::timeline::{Failure, History, Ledger, Moment, Timeline, sites};
 use ingcap::{Op, StackId};
@@ -50,7 +51,10 @@ impl Shortfall {
         moment: Moment,
     ) -> Self {
         let (request, ledger) = (failure.request(), history.ledger(&failure.mark));
-        let (split, situation) = (program.split(&moment), Situation::compared(program, moment.at));
+        let (split, mut situation) =
+            (program.split(&moment), Situation::compared(program, moment.at));
+        situation.phase =
+            situation.phase.filter(|&phase| may_be_in(phase, timeline, request.stack));
         let (mut wanted, mut available) = (request.size, ledger.free);
         if !request.is_call() {
             let process = &timeline.processes[history.process];
@@ -118,6 +122,17 @@ impl Shortfall {
     /// Whether the request was PyTorch's, and so could have been served from its cache.
     pub fn is_tensor(&self) -> bool {
         !self.request.is_call()
+    }
+}
+
+/// A step's last phase also covers the plain code that follows it, which a stack gives away.
+fn may_be_in(phase: Phase, timeline: &Timeline, stack: StackId) -> bool {
+    let means = |meaning| frameworks::any_means(timeline.symbols.frames(stack), meaning);
+    match phase {
+        _ if stack == StackId::NONE => true,
+        Phase::Backward => means(Meaning::Backward),
+        Phase::Optimizer => means(Meaning::Optimizes),
+        _ => true,
     }
 }
 

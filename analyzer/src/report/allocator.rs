@@ -171,7 +171,7 @@ impl AllocatorReport {
                 at: if fatal.is_some() { "oom" } else { "end" },
                 time_ns: focus.at.time_ns,
                 step: at_focus.step.and_then(|step| step.number),
-                phase: at_focus.phase,
+                phase: fatal.map_or(at_focus.phase, |shortfall| shortfall.situation.phase),
                 allocated_bytes: tensors(focus.counters.allocated),
                 reserved_bytes: focus.counters.reserved,
                 inactive_split_bytes: laid_out(

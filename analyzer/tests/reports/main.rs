@@ -52,7 +52,7 @@ fn cause(report: &Value) -> Option<&str> {
         assert_eq!(sum, number(&allocator["ledger"]["total_bytes"]));
     }
     for fix in items(&report["findings"]).iter().flat_map(|finding| items(&finding["fixes"])) {
-        assert_eq!(fix["conf"].is_null(), fix["outcome"].is_null(), "{fix}");
+        assert_eq!(fix["basis"].is_null(), fix["outcome"].is_null(), "{fix}");
     }
     items(&report["findings"]).first().filter(|finding| finding["severity"] != "low")?["kind"]
         .as_str()
