@@ -176,11 +176,10 @@ impl<'a> Planner<'a> {
     pub fn largest(&self, lean: Lean, unit: f64) -> Option<Largest> {
         let passes = |count: u64| {
             let workload = self.at(count as f64 * unit, lean);
-            workload.peak().1.total() <= self.conditions.capacity()
-                && match (self.judge.outcome(&workload, &self.conditions).0, lean) {
-                    (outcome, Lean::Cautious) => outcome == Outcome::Fits,
-                    (outcome, Lean::Hopeful) => outcome != Outcome::Fails,
-                }
+            match (self.judge.outcome(&workload, &self.conditions).0, lean) {
+                (outcome, Lean::Cautious) => outcome == Outcome::Fits,
+                (outcome, Lean::Hopeful) => outcome != Outcome::Fails,
+            }
         };
         let (mut fits, mut fails) = (0, ((self.size as f64 / unit) as u64).max(1));
         while fails < LARGEST_SIZE && passes(fails) {
@@ -191,7 +190,10 @@ impl<'a> Planner<'a> {
             *(if passes(middle) { &mut fits } else { &mut fails }) = middle;
         }
 
-        // A caching allocator may fail at one size and not at a larger one.
+        if lean == Lean::Hopeful || self.conditions.machine.settings.expandable_segments {
+            return (fits > 0).then_some(Largest { size: fits, gap: None });
+        }
+        // With segments of fixed sizes, the allocator may fail at one size and not at a larger one.
         let stride = (fits / STRIDES).max(1);
         let near =
             (fits - fits / NEAR..=fits + fits / NEAR).filter(|n| n.abs_diff(fits) % stride == 0);

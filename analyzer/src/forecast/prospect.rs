@@ -43,6 +43,8 @@ pub(crate) struct Prospect {
     pub outcome: Outcome,
     pub doubt: Option<Doubt>,
     pub basis: Basis,
+    /// The whole value of `PYTORCH_CUDA_ALLOC_CONF` in the replay.
+    pub conf: String,
     pub unseen: Unseen,
     /// As if the card had no limit.
     pub peak_allocated: u64,
@@ -111,7 +113,8 @@ impl Judge<'_> {
             Outcome::Fits if conditions.lost_events => marginal(Doubt::LostEvents),
             Outcome::Fits => (Outcome::Fits, None),
             _ if !conditions.knows_capacity => marginal(Doubt::UnknownCapacity),
-            _ if replay(workload) == Outcome::Fails => (Outcome::Fails, None),
+            Outcome::Fails if stressed.is_none() => (Outcome::Fails, None),
+            _ if stressed.is_some() && replay(workload) == Outcome::Fails => (Outcome::Fails, None),
             _ if self.steps_vary => marginal(Doubt::StepsVary),
             _ if self.unseen != Unseen::Nothing => marginal(Doubt::Unseen(self.unseen)),
             _ => marginal(Doubt::TooClose),
@@ -130,6 +133,7 @@ impl Judge<'_> {
             outcome,
             doubt,
             basis: if is_made_up { Basis::Projected } else { basis },
+            conf: conditions.conf.clone(),
             unseen: self.unseen,
             peak_allocated: replay.peak_allocated.max(at_peak.total()),
             at_peak,

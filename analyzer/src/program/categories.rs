@@ -229,7 +229,7 @@ impl Labeller<'_> {
 
     fn is_workspace(&self, index: usize) -> bool {
         let life = &self.window.lives[index];
-        WORKSPACE_SIZES.contains(&life.size) && life.freed() > self.window.lives.len()
+        WORKSPACE_SIZES.contains(&life.size) && life.freed() >= self.window.lives.len()
     }
 
     /// A tensor that lives until its line has made a larger one is a result that is being gathered.

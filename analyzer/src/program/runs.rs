@@ -39,7 +39,15 @@ pub(super) fn find(window: &Window) -> Vec<Run> {
             _ => runs.push(Run { work, lives: index..index + 1 }),
         }
     }
-    runs.into_iter().flat_map(|run| split_calls(window, run)).collect()
+    // An optimizer may run the whole step in a closure, and what lies between the passes is no update.
+    let is_between = |index: usize| {
+        let (before, after) = (runs[index.saturating_sub(1)].site(), runs.get(index + 1));
+        runs[index].work == Work::Optimizer
+            && before.is_some()
+            && after.is_some_and(|run| run.work == Work::Backward)
+    };
+    let kept = (0..runs.len()).filter(|&index| !is_between(index)).map(|index| runs[index].clone());
+    kept.flat_map(|run| split_calls(window, run)).collect()
 }
 
 /// A loop may call a model again with no allocation in between. Its `forward` then starts over.

@@ -25,7 +25,7 @@ pub(super) fn excuse_one_offs(window: &mut Window, steps: &[Step]) {
         if life.category == Category::Retained
             && let Some(&(number, true)) = keepers.get(&life.role)
         {
-            life.category = match WORKSPACE_SIZES.contains(&life.size) && life.freed() > end {
+            life.category = match WORKSPACE_SIZES.contains(&life.size) && life.freed() >= end {
                 true if had_chance(number) => Category::Workspace,
                 _ if had_chance(number) => Category::Other,
                 _ => Category::Retained,

@@ -83,6 +83,7 @@ fn steps_are_counted_through_accumulation_evaluation_and_decoding() {
         ("trials/adam_state", 1, Some(1), "optimizer"),
         ("trials/validation_sum", 3, None, "inference"),
         ("trials/long_prompts", 1, Some(1), "inference"),
+        ("trials/lightning_vit.4", 3, None, "optimizer"),
         ("h100/too_big", 4, Some(4), "forward"),
     ] {
         let report = json(&["explain", &format!("{capture}.ingcap")]);
@@ -149,7 +150,10 @@ fn a_plan_takes_changes_sizes_and_other_cards() {
     );
 
     // The run at batch 8 peaked at 13.8 GiB, of which 11.98 GiB came with the step.
-    assert_eq!(plan("lora", &["--capacity", "12GiB"])["largest"], 6);
+    assert_eq!(
+        plan("lora", &["--capacity", "12GiB", "--conf", "expandable_segments:True"])["largest"],
+        6
+    );
     assert_eq!(plan("lora", &["--capacity", "2GiB"])["largest"], Value::Null);
 }
 

@@ -86,6 +86,7 @@ pub(super) const ROWS: &[(&str, &str, Meaning)] = &[
     ("/pytorch_lightning/", "", Of(Lightning)),
     ("lightning/", "", Wraps),
     ("/strategies/strategy.py", "training_step", Trains),
+    ("/loops/optimization/automatic.py", "closure", Trains),
     ("/loops/evaluation_loop.py", "", Evaluates),
     ("/loops/prediction_loop.py", "", Evaluates),
     // Searches for a batch size

@@ -82,9 +82,7 @@ impl Serialize for Fix {
         let (trial, prospect) = (self.replay.as_ref().map(|it| &it.run), self.prospect.as_ref());
         Json {
             text: self.text(),
-            conf: trial
-                .map(|trial| trial.conf.as_str())
-                .or(self.edit().and_then(|it| it.conf.as_deref())),
+            conf: trial.map(|trial| trial.conf.as_str()).or(prospect.map(|it| it.conf.as_str())),
             outcome: self.outcome().map(Outcome::name),
             command: self.command(),
             replay: self.result(),
