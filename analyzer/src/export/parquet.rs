@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use std::io::Write;
 use std::sync::Arc;
 
+/// A row group is held in memory until it is written.
 const GROUP_ROWS: usize = 1 << 17;
 
 /// One column of a row group. It uses `integers` or `texts`, as its type says.

@@ -19,7 +19,12 @@ use std::time::{Duration, Instant};
 /// The most text in one bounded answer, and in one value on the way to it. A function cannot be
 /// interrupted, so short values are also what keeps a query within its time.
 const BOUNDED_BYTES: usize = 256 << 10;
+/// Sorts and joins spill to a file long before this, so only a runaway query meets it.
 const MAX_HEAP_BYTES: u64 = 1 << 30;
+/// Matching takes the pattern's length times the text's, and cannot be interrupted either.
+const BOUNDED_PATTERN_BYTES: i32 = 500;
+/// One of SQLite's instructions may run such a function, so the clock is read often.
+const INSTRUCTIONS_BETWEEN_CHECKS: i32 = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Bounds {
@@ -94,9 +99,12 @@ impl<'a> Query<'a> {
         db.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
         if time.is_some() {
             db.set_limit(Limit::SQLITE_LIMIT_LENGTH, BOUNDED_BYTES as i32)?;
-            db.set_limit(Limit::SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 500)?;
+            db.set_limit(Limit::SQLITE_LIMIT_LIKE_PATTERN_LENGTH, BOUNDED_PATTERN_BYTES)?;
             let data = data.clone();
-            db.progress_handler(16, Some(move || data.check_time().is_err()))?;
+            db.progress_handler(
+                INSTRUCTIONS_BETWEEN_CHECKS,
+                Some(move || data.check_time().is_err()),
+            )?;
         }
         let mut query = Self { columns: Vec::new(), db, data, sql };
         query.plan().map_err(|error| query.explain(error))?;

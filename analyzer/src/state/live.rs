@@ -214,11 +214,19 @@ pub(crate) fn within_limits(
     processes: usize,
     symbols: usize,
 ) -> Result<()> {
+    /// About half a GiB of state.
+    const MAX_BLOCKS: usize = 1 << 22;
+    /// Each has a history of up to a thousand samples.
+    const MAX_ALLOCATORS: usize = 1 << 13;
+    /// A whole node over weeks, where most processes never touch a GPU.
+    const MAX_PROCESSES: usize = 1 << 19;
+    /// Only code that is generated without end comes near it.
+    const MAX_SYMBOLS: usize = 1 << 22;
     for (what, found, limit) in [
-        ("blocks at once", blocks, 1 << 22),
-        ("pairs of a process and a device", allocators, 1 << 13),
-        ("processes", processes, 1 << 19),
-        ("distinct frames and strings", symbols, 1 << 22),
+        ("blocks at once", blocks, MAX_BLOCKS),
+        ("pairs of a process and a device", allocators, MAX_ALLOCATORS),
+        ("processes", processes, MAX_PROCESSES),
+        ("distinct frames and strings", symbols, MAX_SYMBOLS),
     ] {
         ensure!(
             found <= limit,

@@ -4,8 +4,6 @@
 //! [`Fact`]. A free comes paired with its tensor, so that no observer matches addresses itself.
 //! [`follow`] is the short way to watch one stretch.
 
-#![allow(dead_code, reason = "the observers that read these facts are being moved onto them")]
-
 mod calls;
 mod counters;
 mod fact;

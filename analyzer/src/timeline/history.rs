@@ -8,7 +8,8 @@ use ingcap::{Event, Gpu, GpuSample, MemoryCap, StackId};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
-/// Of a long list of incidents, this many are kept from each end.
+/// Of a long list of incidents, this many are kept from each end: reports show how trouble began
+/// and how it ended.
 const KEPT_AT_EACH_END: usize = 64;
 
 #[derive(Debug, Clone, Default)]

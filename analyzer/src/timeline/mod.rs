@@ -17,7 +17,6 @@ mod span;
 #[cfg(test)]
 mod tests;
 
-#[allow(unused_imports)]
 pub(crate) use {
     crate::state::{Counters, Position, State, Tensor, is_allocator, resident},
     calls::{CallSite, CallStats, Calls, Load},
@@ -36,6 +35,9 @@ use ingcap::{Capture, Coverage, Exit, Frame, Gpu, Missing, Pressure, Source, Sta
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
+
+/// Spans differ in length, so tasks stay short enough for idle threads to take some.
+const SPANS_IN_A_TASK: usize = 8;
 
 #[derive(Debug, Default)]
 pub(crate) struct Timeline {
@@ -118,7 +120,7 @@ impl Timeline {
             .into_par_iter()
             .enumerate()
             .skip(recording.span_before(start_ns))
-            .with_max_len(8)
+            .with_max_len(SPANS_IN_A_TASK)
             .map_init(Follower::default, read);
         let mut timeline = parts.try_reduce_with(Timeline::append).transpose()?.unwrap_or_default();
         timeline.name = recording.name.clone();

@@ -10,7 +10,8 @@ use crate::state::{
 use ingcap::{Decoder, Event};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Deref};
+use std::sync::Arc;
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Moment {
@@ -19,7 +20,7 @@ pub(crate) struct Moment {
     /// In order of address.
     pub segments: Vec<SegmentView>,
     /// Blocks in use whose segments the capture never saw.
-    pub strays: Vec<BlockView>,
+    pub strays: BlockViews,
     /// Allocated before recording began, and not seen since.
     pub unseen_bytes: u64,
     /// The unfreed CUDA allocations that PyTorch's allocator did not make.
@@ -31,18 +32,46 @@ pub(crate) struct SegmentView {
     pub segment: Segment,
     pub kind: Kind,
     /// In order of address, and covering the segment.
-    pub blocks: Vec<BlockView>,
+    pub blocks: BlockViews,
     /// Idle bytes that cannot be given back.
     pub pinned: u64,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct BlockView {
     pub address: u64,
     pub size: u64,
     pub state: State,
     /// Meaningless in a free block.
     pub tensor: Tensor,
+}
+
+/// Moments share the blocks that did not change between them, which are most of a large job's.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct BlockViews(Arc<[BlockView]>);
+
+impl BlockViews {
+    fn new<I: Iterator<Item = BlockView>>(blocks: impl Fn() -> I, earlier: Option<&Self>) -> Self {
+        let same = earlier.filter(|earlier| blocks().eq(earlier.iter().copied()));
+        same.cloned().unwrap_or_else(|| Self(blocks().collect()))
+    }
+}
+
+impl Deref for BlockViews {
+    type Target = [BlockView];
+
+    fn deref(&self) -> &[BlockView] {
+        &self.0
+    }
+}
+
+impl<'a> IntoIterator for &'a BlockViews {
+    type Item = &'a BlockView;
+    type IntoIter = std::slice::Iter<'a, BlockView>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
+    }
 }
 
 impl SegmentView {
@@ -73,30 +102,43 @@ impl SegmentView {
 impl Moment {
     /// What one of the state's devices holds now. Segments that are asleep are left out.
     pub fn of(live: &LiveState, device: usize, at: Position) -> Self {
+        Self::sharing(live, device, at, &Self::default())
+    }
+
+    fn sharing(live: &LiveState, device: usize, at: Position, earlier: &Self) -> Self {
         let state = &live.devices[device];
         let heap = &state.layout.heap;
         let segments = heap.segments.iter().filter_map(|segment| {
             let holes = heap.chain(segment).filter(|block| block.data.state == State::Free);
-            let mut blocks = Vec::with_capacity(heap.chain(segment).count());
-            blocks.extend(heap.chain(segment).map(|block| BlockView {
-                address: block.address,
-                size: block.size,
-                state: block.data.state,
-                tensor: block.data.tensor,
-            }));
+            let blocks = || {
+                heap.chain(segment).map(|block| BlockView {
+                    address: block.address,
+                    size: block.size,
+                    state: block.data.state,
+                    tensor: block.data.tensor,
+                })
+            };
+            let before = earlier
+                .segments
+                .binary_search_by_key(&segment.address, |view| view.segment.address);
             Some(SegmentView {
                 segment: *segment,
                 kind: heap.kind(segment).filter(|kind| !kind.asleep)?,
                 pinned: holes.map(|hole| hole.size - releasable(hole)).sum(),
-                blocks,
+                blocks: BlockViews::new(
+                    blocks,
+                    before.ok().map(|index| &earlier.segments[index].blocks),
+                ),
             })
         });
-        let strays = state.layout.strays().map(|stray| BlockView {
-            address: stray.address,
-            size: stray.size,
-            state: state.layout.state_of(&stray),
-            tensor: stray.tensor,
-        });
+        let strays = || {
+            state.layout.strays().map(|stray| BlockView {
+                address: stray.address,
+                size: stray.size,
+                state: state.layout.state_of(&stray),
+                tensor: stray.tensor,
+            })
+        };
         let direct = live.processes[state.process].holdings.iter().filter(|call| {
             call.device.unwrap_or(0) == state.device && !is_allocator(&live.symbols, call.library)
         });
@@ -104,7 +146,7 @@ impl Moment {
             at,
             counters: state.counters(),
             segments: segments.collect(),
-            strays: strays.collect(),
+            strays: BlockViews::new(strays, Some(&earlier.strays)),
             unseen_bytes: state.layout.unseen_allocated,
             direct: direct.copied().collect(),
         }
@@ -185,6 +227,7 @@ impl Timeline {
             .into_par_iter()
             .flat_map_iter(|(span, mut indexes)| {
                 indexes.sort_by_key(|&index| wanted[index].1);
+                let mut latest: BTreeMap<usize, Moment> = BTreeMap::new();
                 let pids = indexes.iter().map(|&index| wanted[index].0.pid);
                 let mut follower = Follower::new(recording, span).only(pids);
                 let digest = &digest;
@@ -192,7 +235,12 @@ impl Timeline {
                     let (allocator, at) = wanted[index];
                     // The timeline was read within the same limits, so this cannot fail.
                     let _ = follower.skip(recording, Until::Position(at));
-                    (index, digest(self.view(follower.state(), allocator, at)))
+                    let Some(device) = self.device_of(follower.state(), allocator) else {
+                        return (index, digest(Moment { at, ..Moment::default() }));
+                    };
+                    let moment = latest.entry(device).or_default();
+                    *moment = Moment::sharing(follower.state(), device, at, moment);
+                    (index, digest(moment.clone()))
                 })
             })
             .collect();
@@ -200,16 +248,13 @@ impl Timeline {
         found.into_iter().map(|(_, digest)| digest).collect()
     }
 
-    fn view(&self, live: &LiveState, allocator: &History, at: Position) -> Moment {
+    fn device_of(&self, live: &LiveState, allocator: &History) -> Option<usize> {
         let identity = self.processes[allocator.process].info.identity;
-        let Some(index) = live.devices.iter().rposition(|state| {
+        live.devices.iter().rposition(|state| {
             let info = &live.processes[state.process].info;
             (info.pid, state.device) == (allocator.pid, allocator.device)
                 && [identity, 0].contains(&info.identity)
-        }) else {
-            return Moment { at, ..Moment::default() };
-        };
-        Moment::of(live, index, at)
+        })
     }
 
     /// The position of the last event at or before a time.
