@@ -36,9 +36,13 @@ fn layout(doc: &mut Document, layout: &Layout, rows: usize, width: usize) {
         0 => String::new(),
         unknown => format!(" The layout of {} is not in the capture.", bytes(unknown)),
     };
+    let asleep = match layout.asleep_bytes {
+        0 => String::new(),
+        asleep => format!(" Another {} is asleep, and off the GPU.", bytes(asleep)),
+    };
     let segments = counted(layout.segments.len() as u64, "segment");
     doc.text(format!(
-        "{} allocated of {} reserved, in {segments}.{unknown}",
+        "{} allocated of {} reserved, in {segments}.{unknown}{asleep}",
         bytes(layout.allocated_bytes),
         bytes(layout.reserved_bytes)
     ));

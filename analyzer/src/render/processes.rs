@@ -49,7 +49,7 @@ pub(super) fn processes(doc: &mut Document, reports: &[ProcessReport]) {
             ]);
         }
         doc.table(table);
-        report.warnings.iter().for_each(|warning| doc.field("Warning", warning));
+        report.warnings.iter().for_each(|warning| doc.field("Warning", warning.to_string()));
         if let Some(trend) = &report.trend {
             let mut table =
                 Table::new(&[">From", &format!(">{} calls", trend.op), ">Mean", ">Max", ">Bytes"]);

@@ -9,9 +9,8 @@ use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum At {
-    /// The fatal failure, else the peak.
     #[default]
-    Crux,
+    FatalOrPeak,
     Oom,
     Peak,
     End,
@@ -53,6 +52,8 @@ pub(crate) struct Layout {
     pub failed_request_bytes: Option<u64>,
     /// Reserved in segments that the capture never saw.
     pub unknown_bytes: u64,
+    /// Counted by PyTorch, and unmapped by another library. It is in no other figure.
+    pub asleep_bytes: u64,
     /// Those that pin most come first.
     pub segments: Vec<Segment>,
 }
@@ -101,11 +102,13 @@ pub(crate) fn layouts(analysis: &Analysis, at: At) -> Result<Layouts> {
                 .fatal()
                 .or(allocator.failures().max_by_key(|f| f.mark.at).filter(|_| at == At::Oom));
             match (at, failure) {
-                (At::Crux | At::Oom, Some(failure)) => {
-                    Some(("oom", failure.mark.at, Some(failure.event.size)))
+                (At::FatalOrPeak | At::Oom, Some(failure)) => {
+                    Some(("oom", failure.mark.at, Some(failure.request().size)))
                 }
                 (At::Oom, None) => None,
-                (At::Crux | At::Peak, _) => Some(("peak", allocator.peak_allocated.at, None)),
+                (At::FatalOrPeak | At::Peak, _) => {
+                    Some(("peak", allocator.peak_allocated.at, None))
+                }
                 (At::End, _) => Some(("end", allocator.end.at, None)),
                 (At::Time(_), _) => chosen.map(|position| ("time", position, None)),
             }
@@ -148,6 +151,7 @@ fn layout(
         allocated_bytes: moment.counters.allocated,
         reserved_bytes: moment.counters.reserved,
         failed_request_bytes,
+        asleep_bytes: moment.counters.asleep,
         unknown_bytes: moment
             .counters
             .reserved

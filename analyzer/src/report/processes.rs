@@ -2,7 +2,7 @@
 
 use super::Analysis;
 use crate::timeline::{CallStats, History, Load, Timeline, is_allocator};
-use crate::units::{bytes, count, counted, duration, ratio};
+use crate::units::ratio;
 use ingcap::{Effect, Op};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -10,6 +10,44 @@ use std::collections::BTreeMap;
 /// A p99 this many times the p50 is worth a warning, given enough calls for a p99.
 const SLOW_TAIL: f64 = 10.0;
 const MIN_CALLS: u64 = 100;
+/// This many of the timeline's windows make one of a trend, which then fits on a screen.
+const FINE_WINDOWS: u64 = 10;
+/// The mean of fewer calls than this is noise.
+const MIN_WINDOW_CALLS: u64 = 10;
+/// Latency or size has grown when it has doubled: less happens by chance on a busy node.
+const GROWN: f64 = 2.0;
+/// A smaller rise in the share of pinned cache comes and goes with each step.
+const FRAGMENTATION_ROSE: f64 = 0.1;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Warning {
+    Unfreed {
+        allocations: u64,
+        bytes: u64,
+    },
+    SlowTail {
+        op: Op,
+        p50_ns: u64,
+        p99_ns: u64,
+        calls: u64,
+    },
+    /// The mean latency of the first busy window, and of the last.
+    Slowdown {
+        op: Op,
+        from_ns: u64,
+        to_ns: u64,
+        beside: Beside,
+    },
+}
+
+/// What else changed while calls got slower. Fragmentation is a share of reserved memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Beside {
+    LargerRequests { times: f64 },
+    MoreFragmentation { from: f64, to: f64, mostly_pytorchs: bool },
+    SameFragmentation { from: f64, to: f64 },
+    NoLayout,
+}
 
 #[derive(Debug, Serialize)]
 pub(crate) struct ProcessReport {
@@ -20,7 +58,7 @@ pub(crate) struct ProcessReport {
     /// Live at the end, leaving out PyTorch's cache.
     pub unfreed_allocations: u64,
     pub unfreed_bytes: u64,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
     /// The most frequent allocating call, over time.
     pub trend: Option<Trend>,
 }
@@ -95,16 +133,14 @@ pub(super) fn processes(analysis: &Analysis) -> Vec<ProcessReport> {
                 trend: main.map(|(op, stats)| trend(*op, stats, timeline.call_window_ns)),
             };
             if report.unfreed_allocations > 0 {
-                report.warnings.push(format!(
-                    "{} ({}) had no matching free by the end. PyTorch's cache is not counted; libraries do keep a few on purpose.",
-                    counted(report.unfreed_allocations, "allocation"),
-                    bytes(report.unfreed_bytes)
-                ));
+                let (allocations, bytes) = (report.unfreed_allocations, report.unfreed_bytes);
+                report.warnings.push(Warning::Unfreed { allocations, bytes });
             }
             report.warnings.extend(main.and_then(|(op, stats)| slow_tail(*op, stats)));
             report.warnings.extend(
-                main.zip(report.trend.as_ref())
-                    .and_then(|((_, stats), trend)| climb(timeline, busiest, stats, trend)),
+                main.zip(report.trend.as_ref()).and_then(|((op, stats), trend)| {
+                    slowdown(timeline, busiest, *op, stats, trend)
+                }),
             );
             reports.push(report);
         }
@@ -126,14 +162,13 @@ fn row(op: Op, stats: &CallStats) -> CallRow {
     }
 }
 
-/// Ten of the timeline's windows make one here.
 fn trend(op: Op, stats: &CallStats, fine_ns: u64) -> Trend {
     let mut coarse: BTreeMap<u64, Load> = BTreeMap::new();
     stats
         .windows
         .iter()
-        .for_each(|(window, load)| coarse.entry(window / 10).or_default().add(load));
-    let window_ns = fine_ns.saturating_mul(10);
+        .for_each(|(window, load)| coarse.entry(window / FINE_WINDOWS).or_default().add(load));
+    let window_ns = fine_ns.saturating_mul(FINE_WINDOWS);
     let window = |(number, load): (u64, Load)| Window {
         start_ns: number.saturating_mul(window_ns),
         calls: load.calls,
@@ -144,30 +179,28 @@ fn trend(op: Op, stats: &CallStats, fine_ns: u64) -> Trend {
     Trend { op: op.name(), window_ns, windows: coarse.into_iter().map(window).collect() }
 }
 
-fn slow_tail(op: Op, stats: &CallStats) -> Option<String> {
-    let (p50, p99) = (stats.quantile_ns(0.5), stats.quantile_ns(0.99));
-    (stats.all.calls >= MIN_CALLS && ratio(p99, p50) >= SLOW_TAIL).then(|| {
-        format!(
-            "{} p99 ({}) is {:.0} times its p50 ({}), over {} calls.",
-            op.name(),
-            duration(p99),
-            ratio(p99, p50),
-            duration(p50),
-            count(stats.all.calls)
-        )
+fn slow_tail(op: Op, stats: &CallStats) -> Option<Warning> {
+    let (p50_ns, p99_ns, calls) =
+        (stats.quantile_ns(0.5), stats.quantile_ns(0.99), stats.all.calls);
+    (calls >= MIN_CALLS && ratio(p99_ns, p50_ns) >= SLOW_TAIL).then_some(Warning::SlowTail {
+        op,
+        p50_ns,
+        p99_ns,
+        calls,
     })
 }
 
 /// Larger requests take longer anyway, so only the layout can tie a slowdown to fragmentation.
-fn climb(
+fn slowdown(
     timeline: &Timeline,
     allocator: Option<&History>,
+    op: Op,
     stats: &CallStats,
     trend: &Trend,
-) -> Option<String> {
-    let mut busy = trend.windows.iter().filter(|window| window.calls >= 10);
+) -> Option<Warning> {
+    let mut busy = trend.windows.iter().filter(|window| window.calls >= MIN_WINDOW_CALLS);
     let (early, late) = (busy.next()?, busy.next_back()?);
-    if ratio(late.mean_ns, early.mean_ns) < 2.0 {
+    if ratio(late.mean_ns, early.mean_ns) < GROWN {
         return None;
     }
     let share = |window: &Window| {
@@ -175,36 +208,25 @@ fn climb(
         let sample = allocator.series.iter().rfind(|sample| {
             sample.start.time_ns < window.start_ns.saturating_add(trend.window_ns)
         })?;
-        (!sample.peak.partial).then(|| 100.0 * sample.peak.fragmentation())
+        (!sample.peak.partial).then(|| sample.peak.fragmentation())
     };
-    let size_growth = ratio(late.bytes / late.calls, early.bytes / early.calls);
-    let cause = match share(early).zip(share(late)) {
-        _ if size_growth >= 2.0 => {
-            format!("Requests also grew {size_growth:.1} times larger, which may explain it.")
-        }
-        Some((before, after)) if after >= before + 10.0 => {
+    let times = ratio(late.bytes / late.calls, early.bytes / early.calls);
+    let beside = match share(early).zip(share(late)) {
+        _ if times >= GROWN => Beside::LargerRequests { times },
+        Some((from, to)) if to >= from + FRAGMENTATION_ROSE => {
             let own = stats
                 .sites
                 .iter()
                 .filter(|(site, _)| is_allocator(&timeline.symbols, site.library));
-            let whose = if own.map(|(_, load)| load.calls).sum::<u64>() * 2 < stats.all.calls {
-                " Most of these calls are not PyTorch's."
-            } else {
-                ""
-            };
-            format!(
-                "Fragmentation rose with it, from {before:.0}% to {after:.0}%, leaving the driver less room.{whose}"
-            )
+            let own_calls: u64 = own.map(|(_, load)| load.calls).sum();
+            Beside::MoreFragmentation {
+                from,
+                to,
+                mostly_pytorchs: own_calls * 2 >= stats.all.calls,
+            }
         }
-        Some((before, after)) => format!(
-            "The layout does not point to fragmentation ({before:.0}% then, {after:.0}% later)."
-        ),
-        None => "The capture has no layout to tie that to fragmentation.".into(),
+        Some((from, to)) => Beside::SameFragmentation { from, to },
+        None => Beside::NoLayout,
     };
-    Some(format!(
-        "Mean {} latency climbed from {} to {}. {cause}",
-        trend.op,
-        duration(early.mean_ns),
-        duration(late.mean_ns)
-    ))
+    Some(Warning::Slowdown { op, from_ns: early.mean_ns, to_ns: late.mean_ns, beside })
 }

@@ -39,7 +39,7 @@ impl LiveState {
         index: usize,
         event: &Event,
     ) -> (Call<'static>, Option<Fact<'static>>) {
-        let began = self.hold(index, event);
+        self.hold(index, event);
         let interference = Interference::of(event);
         let woke = interference.clone().is_some_and(|what| self.interfere(index, what));
 
@@ -67,7 +67,6 @@ impl LiveState {
             nested,
             by_allocator,
             pooled,
-            began: began && !woke,
             woke,
             reset: interference == Some(Interference::Reset),
             freed: ended.or_else(|| device.segment_freed_by(event, by_allocator)),
@@ -77,8 +76,8 @@ impl LiveState {
         (call, tensor)
     }
 
-    /// Takes a call or a new segment. Says whether that began a holding, and lists those it `ended`.
-    pub(super) fn hold(&mut self, index: usize, event: &Event) -> bool {
+    /// Takes a call or a new segment. Lists the holdings that it `ended`.
+    pub(super) fn hold(&mut self, index: usize, event: &Event) {
         let process = &mut self.processes[self.devices[index].process];
         let own_calls = &mut self.devices[index].own_calls;
         // A probed allocator reports each segment before it asks for the next, but not each page.
@@ -99,7 +98,6 @@ impl LiveState {
         if began {
             adjust(event, u64::saturating_add);
         }
-        began
     }
 
     /// Says whether a segment got memory, which is then PyTorch's and no longer the caller's.

@@ -96,8 +96,6 @@ pub(crate) struct Call<'a> {
     pub by_allocator: bool,
     /// It is the `cudaMallocAsync` backend's. What it did to a tensor is the next fact.
     pub pooled: bool,
-    /// The process now holds its memory.
-    pub began: bool,
     /// It gave memory to a segment that was asleep. The call that made that memory holds it no more.
     pub woke: bool,
     /// It ended the context of PyTorch's plain segments, whose tensors have just vanished.

@@ -120,7 +120,7 @@ impl LiveState {
     pub(super) fn apply(&mut self, index: usize, event: &Event, restated: bool) -> Fact<'static> {
         match event.op {
             Op::SegmentFree => self.devices[index].own_calls.released = (event.address, event.size),
-            Op::SegmentAlloc | Op::SegmentMap => _ = self.hold(index, event),
+            Op::SegmentAlloc | Op::SegmentMap => self.hold(index, event),
             _ => {}
         }
         let device = &mut self.devices[index];

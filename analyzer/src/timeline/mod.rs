@@ -25,7 +25,6 @@ pub(crate) use {
     ignored::Ignored,
     ledger::Ledger,
     moment::{BlockView, Moment, SegmentView},
-    series::Sample,
 };
 
 use crate::input::recording::{Gap, Recording, new_events};

@@ -101,11 +101,7 @@ impl SegmentView {
 
 impl Moment {
     /// What one of the state's devices holds now. Segments that are asleep are left out.
-    pub fn of(live: &LiveState, device: usize, at: Position) -> Self {
-        Self::sharing(live, device, at, &Self::default())
-    }
-
-    fn sharing(live: &LiveState, device: usize, at: Position, earlier: &Self) -> Self {
+    fn of(live: &LiveState, device: usize, at: Position, earlier: &Self) -> Self {
         let state = &live.devices[device];
         let heap = &state.layout.heap;
         let segments = heap.segments.iter().filter_map(|segment| {
@@ -239,7 +235,7 @@ impl Timeline {
                         return (index, digest(Moment { at, ..Moment::default() }));
                     };
                     let moment = latest.entry(device).or_default();
-                    *moment = Moment::sharing(follower.state(), device, at, moment);
+                    *moment = Moment::of(follower.state(), device, at, moment);
                     (index, digest(moment.clone()))
                 })
             })
