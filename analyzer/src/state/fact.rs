@@ -2,7 +2,7 @@
 
 use super::{Counters, DeviceState, LiveState, Segment, Tensor};
 use crate::allocator::settings::Settings;
-use crate::input::facts::{MemoryInfo, Request, Totals};
+use crate::input::facts::{MemoryInfo, Request};
 use crate::input::recording::Gap;
 use ingcap::{Event, Flags, Note, Op, StackId, StringId};
 
@@ -61,8 +61,8 @@ pub(crate) enum Fact<'a> {
     EmptyCache {
         all_devices: bool,
     },
-    /// Those that PyTorch states just after an OOM come before it.
-    Totals(Totals),
+    /// PyTorch stated its own counters. Those that follow an OOM are told before it.
+    Totals,
     /// The owner of this private pool gave it up.
     PoolReleased(u64),
     Call(Call<'a>),

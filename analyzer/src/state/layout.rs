@@ -130,7 +130,7 @@ impl Layout {
         if self.unseen_reserved == 0 {
             self.unseen_allocated = 0;
         }
-        Fact::Totals(totals)
+        Fact::Totals
     }
 
     fn release_pool(&mut self, pool: u64) {

@@ -37,7 +37,7 @@ fn describe(seen: &Seen) -> Option<String> {
         Fact::Vanished(block) => ("vanished", block.tensor.requested),
         Fact::UnknownFree { size, .. } => ("unknown", size),
         Fact::SegmentObtained { segment, .. } => ("segment", segment.size),
-        Fact::Totals(totals) => ("totals", totals.allocated),
+        Fact::Totals => ("totals", seen.counters().allocated),
         Fact::Oom(_) => ("oom holding", seen.counters().allocated),
         Fact::Gap(_) => ("gap", 0),
         _ => return None,

@@ -5,9 +5,9 @@ use super::history::{Failure, History, Mark, Releases};
 use super::ledger::others;
 use super::series::Sample;
 use crate::allocator::rules::SMALL_SEGMENT;
-use crate::input::facts::MAX_SIZE;
+use crate::input::facts::{MAX_SIZE, Request};
 use crate::state::{Call, DeviceState, Fact, Position, Seen};
-use ingcap::{Effect, Event, GpuSample, StackId};
+use ingcap::{Effect, GpuSample, StackId};
 use std::sync::Arc;
 
 /// A reading of NVML this close to a call that moves memory may or may not include it.
@@ -173,11 +173,11 @@ impl HistoryBuilder {
                 if let Some(free) = request.device_free {
                     self.read_free(free, mark, bucket);
                 }
-                let failure = self.failure(seen.recorded(), mark);
+                let failure = self.failure(seen.request(), mark);
                 self.history.has_tensors = true;
                 self.history.ooms.push(failure);
             }
-            Fact::Totals(_) => self.history.has_tensors = true,
+            Fact::Totals => self.history.has_tensors = true,
             Fact::Call(Call { memory_info: Some(info), .. }) => {
                 self.learn_total(info.total);
                 self.read_free(info.free, mark, bucket);
@@ -199,13 +199,13 @@ impl HistoryBuilder {
             _ if call.woke => self.history.last_allocation = Some(*mark),
             _ if call.refused_host_memory => self.history.host_refusals.push(seen.request()),
             (Effect::Allocates, true) if call.refused => {
-                let failure = self.failure(seen.recorded(), mark);
+                let failure = self.failure(seen.request(), mark);
                 self.history.own_refusals.push(failure);
                 self.emptying = None;
                 self.begin_release(seen.stack()).forced = true;
             }
             _ if call.refused => {
-                let failure = self.failure(seen.recorded(), mark);
+                let failure = self.failure(seen.request(), mark);
                 self.history.refusals.push(failure);
             }
             (Effect::Allocates, _) if call.succeeded => {
@@ -302,11 +302,11 @@ impl HistoryBuilder {
         }
     }
 
-    fn failure(&self, event: &Event, mark: &Mark) -> Failure {
+    fn failure(&self, request: Request, mark: &Mark) -> Failure {
         let samples = [self.history.gpu_sample.clone(), None];
         Failure {
             mark: *mark,
-            event: *event,
+            request,
             progress: self.history.progress(),
             survived: false,
             retried_in_place: false,
@@ -338,10 +338,8 @@ impl HistoryBuilder {
         let for_request = request
             .is_some_and(|r| r.stack() == release.stack && has_stacks && release.could_serve(r));
         if release.forced || (for_request && !release.by_empty_cache) {
-            let retry = self.failure(
-                &request.map(|seen| *seen.recorded()).unwrap_or_default(),
-                &release.before,
-            );
+            let retry =
+                self.failure(request.map(Seen::request).unwrap_or_default(), &release.before);
             self.history.retries.push(Failure { survived: true, ..retry });
         } else {
             let Release { before, bytes, by_empty_cache, .. } = release;

@@ -4,7 +4,7 @@
 use super::series::{self, Sample};
 use crate::input::facts::Request;
 use crate::state::{Counters, Position};
-use ingcap::{Event, Gpu, GpuSample, MemoryCap, StackId};
+use ingcap::{Gpu, GpuSample, MemoryCap, StackId};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
@@ -76,8 +76,7 @@ pub(crate) struct Mark {
 #[derive(Debug, Clone)]
 pub(crate) struct Failure {
     pub mark: Mark,
-    /// An `Oom`, the call that failed, or what a retry obtained.
-    pub event: Event,
+    pub(super) request: Request,
     /// The allocator's counts of allocations, direct allocations and own calls until then.
     pub(super) progress: [u64; 3],
     /// Whether the job went on allocating afterwards.
@@ -91,7 +90,7 @@ pub(crate) struct Failure {
 impl Failure {
     /// What was refused. For a retry, what it obtained, and `Op::Unknown` if that was nothing.
     pub fn request(&self) -> Request {
-        Request::of(&self.event)
+        self.request
     }
 }
 

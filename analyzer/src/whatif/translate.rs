@@ -152,7 +152,7 @@ impl<'a> Translator<'a> {
                 self.defer_last_free();
                 self.free(self.keys.of(block.slot));
             }
-            Fact::UnknownFree { .. } | Fact::Totals(_) => self.follow_unseen(seen),
+            Fact::UnknownFree { .. } | Fact::Totals => self.follow_unseen(seen),
             Fact::Oom(request) => {
                 let answer = if is_fatal { Answer::Fatal } else { Answer::Caught };
                 let key = self.ask(seen, (request.size, request.stream, request.pool), answer);

@@ -123,7 +123,7 @@ impl Trace<'_> {
                     | Fact::Free(_)
                     | Fact::Vanished(_)
                     | Fact::UnknownFree { .. }
-                    | Fact::Totals(_)
+                    | Fact::Totals
                     | Fact::Impossible => Ok(()),
                     Fact::Oom(request) if request.is_call() => Ok(()),
                     _ => self.slice(event, &seen.state.symbols, &mut lanes),

@@ -55,7 +55,9 @@ impl Display for Beside {
                 percent(from),
                 percent(to)
             ),
-            Self::NoLayout => out.write_str("The capture has no layout to tie that to fragmentation."),
+            Self::NoLayout => {
+                out.write_str("The capture has no layout to tie that to fragmentation.")
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Where the JSON carries a sentence, the value's `Serialize` is here too, beside its wording.
 
+mod calls;
 mod causes;
 mod caveats;
 pub(super) mod diff;
