@@ -84,12 +84,7 @@ impl<'a> Evidence<'a> {
             .collect();
         let mut moments = timeline.moments(recording, &wanted).into_iter();
         let mut take = |history: &'a History| {
-            positions(history).map(|at| {
-                let moment = at.and_then(|_| moments.next()).unwrap_or_default();
-                // An OOM knows the totals that were stated right after it.
-                let oom = history.ooms.kept.iter().find(|oom| Some(oom.mark.at) == at);
-                Moment { counters: oom.map_or(moment.counters, |oom| oom.mark.counters), ..moment }
-            })
+            positions(history).map(|at| at.and_then(|_| moments.next()).unwrap_or_default())
         };
         let all: Vec<_> = timeline.allocators.iter().map(|it| (it, take(it))).collect();
         let new = |(history, moments)| Self::new(recording, timeline, history, moments);
