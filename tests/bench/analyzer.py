@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Time the analyzer beside PyTorch's `_memory_viz.py` and `pt-snap-cli` on the same trace.
 
-    analyzer.py [--quick] [--no-peers] [--analyzer PATH] [--before PATH]
+    analyzer.py [--quick] [--no-peers] [--analyzer PATH] [--before PATH] [--write]
 
 Builds release binaries, writes its traces under ~/.cache/ingero/bench, and prints the tables of
-docs/speed.md. Each time is the best of several interleaved runs, so that a busy moment costs no one.
+docs/speed.md. Each time is the best of several interleaved runs, so a busy moment costs no one.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 WORK = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ingero" / "bench"
 TORCH = "2.11.0"
+PAGE, HEADING = ROOT / "docs" / "speed.md", "## Measurements\n"
 MILLION = 1_000_000
 # A step of the synthetic job.
 STEP_EVENTS, STEP_MS = 3456, 34
@@ -131,6 +132,11 @@ class Bench:
     rounds: int
     # The events of the longest traces.
     large: int
+    lines: list[str] = field(default_factory=list)
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        self.lines.append(line)
 
     def explain(self, name: str, path: Path, *options: str, threads: int = 2) -> Case:
         command: list[str | Path] = [self.analyzer, "explain", path, *options]
@@ -139,23 +145,23 @@ class Bench:
 
     def simulate(self, name: str, path: Path) -> Case:
         """Replays every setting, even those that `explain` rules out."""
-        return replace(self.explain(name, path), command=[self.analyzer, "simulate", path, "--quick"])
+        return replace(
+            self.explain(name, path), command=[self.analyzer, "simulate", path, "--quick"]
+        )
 
-    def table(
-        self, title: str, ratio: str, rows: Sequence[Row], as_speed: bool = False
-    ) -> None:
+    def table(self, title: str, ratio: str, rows: Sequence[Row], as_speed: bool = False) -> None:
         """The column `ratio` has each case's time over the other's, or the inverse `as_speed`."""
         for _ in range(self.rounds):
             for case, _ in rows:
                 case.run()
-        print(f"\n| {title} | Seconds | CPU seconds | Peak MiB | Mapped file, MiB | {ratio} |")
-        print("| --- | ---: | ---: | ---: | ---: | ---: |")
+        self.say(f"\n| {title} | Seconds | CPU seconds | Peak MiB | Mapped file, MiB | {ratio} |")
+        self.say("| --- | ---: | ---: | ---: | ---: | ---: |")
         for case, other in rows:
             mapped = f"{case.mapped_mib:.0f}" if case.mapped_mib else ""
             share = case.seconds / other.seconds if other else 0
             times = f"{1 / share if as_speed else share:.2f}×" if other else ""
             figures = f"{case.seconds:.3f} | {case.cpu_seconds:.2f} | {case.peak_mib:.0f}"
-            print(f"| {case.name} | {figures} | {mapped} | {times} |", flush=True)
+            self.say(f"| {case.name} | {figures} | {mapped} | {times} |")
 
     def beside_peers(self, with_peers: bool) -> None:
         healthy, died = trace(MILLION), trace(MILLION, "--oom")
@@ -170,7 +176,9 @@ class Bench:
             self.simulate("`simulate --quick` with an OOM, capture", died),
         ]
         viewer = others[0] if others else None
-        self.table("A million events", "As fast as the viewer", [(c, viewer) for c in cases], as_speed=True)
+        self.table(
+            "A million events", "As fast as the viewer", [(c, viewer) for c in cases], as_speed=True
+        )
 
     def long_captures(self) -> None:
         large, tenth = self.large, self.large // 10
@@ -201,10 +209,16 @@ class Bench:
         ]:
             path = trace(events, "--oom", "--varying")
             name = f"`{command.__name__}`, {events // MILLION} million events"
-            old = command(replace(self, analyzer=before), f"{name}, before", path) if before else None
+            old = (
+                command(replace(self, analyzer=before), f"{name}, the last release", path)
+                if before
+                else None
+            )
             rows += [(old, None)] if old else []
             rows.append((command(self, name, path), old))
-        self.table("An OOM, and no step like another", "As fast as before", rows, as_speed=True)
+        self.table(
+            "An OOM, and no step like another", "As fast as the last release", rows, as_speed=True
+        )
 
     def wide_captures(self) -> None:
         def with_live(live: int, *options: str) -> Path:
@@ -220,7 +234,7 @@ class Bench:
             (many_ranks, None),
         ]
         self.table("`explain` on", f"Time beside {tenth.name}", rows)
-        print(f"\nThe report on 512 ranks has {len(many_ranks.output.splitlines())} lines.")
+        self.say(f"\nThe report on 512 ranks has {len(many_ranks.output.splitlines())} lines.")
 
 
 def main() -> None:
@@ -228,7 +242,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tenth of the events, one round")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--analyzer", type=Path, help="time this binary, and build none")
-    parser.add_argument("--before", type=Path, help="an earlier binary to compare replays with")
+    parser.add_argument("--before", type=Path, help="the last release, to compare replays with")
+    parser.add_argument("--write", action="store_true", help="put the tables into docs/speed.md")
     args = parser.parse_args()
     if not args.analyzer:
         build("--bins")
@@ -239,6 +254,9 @@ def main() -> None:
     bench.long_captures()
     bench.steps_that_never_repeat(args.before and args.before.resolve())
     bench.wide_captures()
+    if args.write:
+        text = PAGE.read_text().partition(HEADING)[0]
+        PAGE.write_text(text + HEADING + "\n".join(bench.lines) + "\n")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ impl Variation {
         (rises && falls).then_some(Self { floor: whole.last()?.floor })
     }
 
-    /// By how many percent the step that peaked at `peak` could grow into `headroom`.
+    /// By how many percent the step that needed `peak`, gaps and all, could grow into `headroom`.
     pub fn room_to_grow(self, peak: u64, headroom: u64) -> Option<u64> {
         headroom.saturating_mul(100).checked_div(peak.saturating_sub(self.floor))
     }

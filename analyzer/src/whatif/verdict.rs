@@ -112,7 +112,7 @@ impl<'a> Judge<'a> {
 
     fn room_for_larger_step(&self, scenario: &Scenario, figures: &Figures) -> Option<u64> {
         let headroom = self.headroom(scenario, figures).filter(|_| figures.stop.is_none())?;
-        self.baseline.variation?.room_to_grow(figures.gauge.peak_allocated, headroom.max(0) as u64)
+        self.baseline.variation?.room_to_grow(figures.gauge.peak_needed, headroom.max(0) as u64)
     }
 
     /// The recorded settings on the recorded card: what happened needs no prediction.

@@ -100,7 +100,7 @@ impl Display for Reason {
             ),
             Self::StepsVary(0) => "the job's steps vary in size, and there is no room for one larger than the largest recorded".into(),
             Self::StepsVary(percent) => format!(
-                "the job's steps vary in size, and there is room only for one {percent}% larger than the largest recorded"
+                "the job's steps vary in size, and there is room only for one about {percent}% larger than the largest recorded"
             ),
             Self::LittleToSpare { headroom } => format!(
                 "it gets past the failed request with {} to spare, and the rest of that step, which was never recorded, may need more",
@@ -256,10 +256,10 @@ serialize_as_words!(Reason, SideEffect, Caveat, Unavailable);
 pub(super) fn margin(headroom: u64, larger_step: Option<u64>) -> String {
     let larger = match larger_step {
         Some(percent @ 1..100) => {
-            format!(", enough for a step {percent}% larger than the largest recorded")
+            format!(", room for a step about {percent}% larger than the largest recorded")
         }
         Some(percent @ 100..) => format!(
-            ", enough for a step {:.1} times the largest recorded",
+            ", room for a step about {:.1} times the largest recorded",
             1.0 + (percent / 10) as f64 / 10.0
         ),
         _ => String::new(),
