@@ -50,9 +50,15 @@ fn main() -> std::io::Result<()> {
         job.stack(&frames.iter().map(String::as_str).collect::<Vec<_>>())
     };
     let stacks: Vec<_> =
-        (0..OPERATORS).map(|operator| [0, 1, 2].map(|line| stack(operator, line))).collect();
+        (0..OPERATORS).map(|operator| [0, 1].map(|line| stack(operator, line))).collect();
     let sizes: Vec<u64> =
         (0..OPERATORS).map(|_| job.rng.u64(1..8) * (1024 << job.rng.u32(0..14))).collect();
+    let backward = job.stack(&[
+        "torch/autograd/graph.py:829:_engine_run_backward",
+        "torch/autograd/__init__.py:354:backward",
+        "torch/_tensor.py:631:backward",
+        "train.py:94:<module>",
+    ]);
     let weights = job.stack(&["train.py:31:<module>"]);
 
     for process in 0..args.processes {
@@ -73,8 +79,8 @@ fn main() -> std::io::Result<()> {
             saved.push(job.alloc(stack[1], size));
             job.free(scratch);
         }
-        for (stack, &size) in operators().rev() {
-            let gradient = job.alloc(stack[2], size);
+        for (_, &size) in operators().rev() {
+            let gradient = job.alloc(backward, size);
             job.free(saved.pop().flatten().into_iter().chain(gradient));
         }
         job.wait(20_000_000);

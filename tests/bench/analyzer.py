@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 WORK = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ingero" / "bench"
+# Traces are kept for as long as their generator stays the same.
+GENERATOR = ROOT / "analyzer" / "examples" / "synthesize.rs"
+TRACES = WORK / f"traces-{zlib.crc32(GENERATOR.read_bytes()):08x}"
 TORCH = "2.11.0"
 PAGE, HEADING = ROOT / "docs" / "speed.md", "## Measurements\n"
 MILLION = 1_000_000
@@ -89,7 +93,7 @@ def build(*targets: str) -> None:
 
 
 def trace(events: int, *options: str) -> Path:
-    path = WORK / f"{events}{''.join(options)}.ingcap"
+    path = TRACES / f"{events}{''.join(options)}.ingcap"
     if not path.exists():
         partial = path.with_suffix(".partial")
         build("--example", "synthesize")
@@ -247,7 +251,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.analyzer:
         build("--bins")
-    WORK.mkdir(parents=True, exist_ok=True)
+    TRACES.mkdir(parents=True, exist_ok=True)
     analyzer = (args.analyzer or RELEASE / "ingero-analyze").resolve()
     bench = Bench(analyzer, 1, 10 * MILLION) if args.quick else Bench(analyzer, 3, 100 * MILLION)
     bench.beside_peers(not args.no_peers)
