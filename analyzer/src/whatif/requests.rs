@@ -38,12 +38,12 @@ pub(crate) enum Request {
 }
 
 impl Request {
-    /// A made-up request on the default stream and pool. Keys index a table, so reuse freed ones.
-    #[allow(dead_code)]
+    #[cfg(test)]
     pub fn alloc(key: Key, size: u64) -> Self {
         Self::alloc_on(key, size, 0, 0)
     }
 
+    /// A made-up request. Keys index a table, so reuse freed ones.
     pub fn alloc_on(key: Key, size: u64, stream: u64, pool: u64) -> Self {
         let tensor = Tensor { key, size, stream, pool };
         Self::Alloc(Alloc { tensor, answer: Answer::Unasked, released: 0, obtained: 0 })
