@@ -1,4 +1,4 @@
-"""Synthetic PyTorch snapshots for the checks beside this file. Given a folder, writes three there."""
+"""Synthetic PyTorch snapshots for the checks beside this file. Usage: snapshots.py FOLDER."""
 
 import pickle
 import sys
