@@ -1,8 +1,8 @@
 //! Explains GPU memory trouble from `.ingcap` captures and PyTorch snapshots.
 //!
 //! Data flows one way, and each module imports only from those before it: `input`, `allocator`,
-//! `state`, `timeline`, `program`, `simulator`, `whatif`, `findings`, `diagnosis`, `report`,
-//! `render`, `cli`.
+//! `state`, `timeline`, `program`, `simulator`, `whatif`, `forecast`, `findings`, `diagnosis`,
+//! `report`, `render`, `cli`.
 //!
 //! # What is public
 //!

@@ -1,7 +1,9 @@
 //! Completes a first forward pass: the layers still to come, and then the head.
 
 use super::Unseen;
-use super::workload::{NEVER, PassSpan, Source, Tick, Use, Workload, shift};
+use super::workload::{
+    LARGEST_TENSOR, MOST_LIVES, NEVER, PassSpan, Source, Tick, Use, Workload, shift,
+};
 use crate::program::{Category, FEWEST_ALIKE, Framework, Meaning, Pass, Program, Sizes};
 
 /// More than any model has, and a bound on the work.
@@ -28,6 +30,9 @@ pub(super) fn add_layers(workload: &mut Workload, program: &Program, cut: &Pass)
     let span = pass.layers[model].start..pass.layers[model + 1].start;
     let period = span.end - span.start;
     let copies = wanted.max(begun) - model - 1;
+    if copies as Tick * period > MOST_LIVES as Tick {
+        return Unseen::RestOfModel;
+    }
     pass.layers.truncate(model + 1);
     let shifts = (1..=copies).map(|count| count as Tick * period);
     let layer = pass.layers[model].clone();
@@ -82,7 +87,7 @@ pub(super) fn logit_count(program: &Program, pass: &Pass) -> Option<u64> {
         |row: u64| row * LEAST_VOCABULARY <= table && table % row == 0 && hidden % row == 0;
     let rows = weights.iter().filter(|(size, _)| *size > 0 && divides(*size));
     let (row, _) = rows.max_by_key(|(size, count)| (*count, std::cmp::Reverse(*size)))?;
-    Some((hidden / row).saturating_mul(table / row).min(1 << 40))
+    Some((hidden / row).saturating_mul(table / row).min(LARGEST_TENSOR as u64))
 }
 
 /// Puts the usual head in the place of what was seen of it: logits in half precision, and for

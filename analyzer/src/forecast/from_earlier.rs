@@ -66,8 +66,8 @@ pub(super) fn complete(
             _ => {}
         }
     }
-    for index in reached..model.lives.end {
-        let mut copy = Use::of(program, index, growth[index]).shifted(by);
+    for (index, &growth) in (reached..model.lives.end).zip(&growth[reached..]) {
+        let mut copy = Use::of(program, index, growth).shifted(by);
         copy.size = match (copy.growth, grown.get(&copy.size)) {
             (Growth::Fixed, _) | (Growth::Unsure, None) => copy.size,
             (_, Some(&size)) => size,

@@ -217,11 +217,8 @@ impl<'a> Outlook<'a> {
             found.extend(self.smaller_batch(true).filter(fits));
         }
         if let Some((size, in_head)) = self.workload.huge_operation(HUGE) {
-            found.extend(self.best(&PIECES.map(|pieces| CodeChange::Chunk {
-                size,
-                pieces,
-                in_head,
-            })));
+            let best = self.best(&PIECES.map(|pieces| CodeChange::Chunk { size, pieces, in_head }));
+            found.extend(best.filter(|remedy| !in_head || fits(remedy)));
         }
         let state = self.workload.peak().1.sum(Category::is_state);
         if 2 * state >= self.conditions.capacity() {

@@ -1,7 +1,7 @@
 //! How each tensor's size depends on the batch, from captures of one program at several sizes.
 
 use super::pairing;
-use super::workload::{Growth, telling_steps};
+use super::workload::{Growth, LARGEST_TENSOR, telling_steps};
 use crate::program::{Category, Program, Step};
 use std::ops::Range;
 
@@ -47,9 +47,8 @@ impl Law {
     }
 
     pub fn at(&self, n: f64) -> u64 {
-        (self.fixed + (self.linear + self.quadratic * n) * n)
-            .round()
-            .clamp(1.0, (1u64 << 44) as f64) as u64
+        (self.fixed + (self.linear + self.quadratic * n) * n).round().clamp(1.0, LARGEST_TENSOR)
+            as u64
     }
 
     pub fn growth(&self) -> Growth {
@@ -88,7 +87,7 @@ pub(super) fn laws(programs: &[(&Program, f64)], guessed: &[Growth], steps_vary:
     let law = |(index, others): (usize, Vec<(f64, f64)>)| {
         let life = &program.lives()[index];
         let all = [vec![(n, life.size as f64)], others].concat();
-        let in_library = life.category == Category::Temporaries && life.freed() <= index + 1;
+        let is_brief = life.category == Category::Temporaries && life.freed() <= index + 1;
         let law = Law::through(&all);
         match guessed[index] {
             _ if life.category.is_state() || life.category == Category::Workspace => {
@@ -100,10 +99,7 @@ pub(super) fn laws(programs: &[(&Program, f64)], guessed: &[Growth], steps_vary:
             }
             _ if all.len() == 1 || steps_vary => Law::proportional(life.size, n),
             // A library picks its algorithm, and so its workspace, anew for each size.
-            _ if in_library && law.quadratic > 0.0 && !is_square(&all) => {
-                Law::proportional(life.size, n)
-            }
-            _ if law.quadratic > 0.0 && all.len() == 2 && !is_square(&all) => {
+            _ if law.quadratic > 0.0 && !is_square(&all) && (is_brief || all.len() == 2) => {
                 Law::proportional(life.size, n)
             }
             _ => law,

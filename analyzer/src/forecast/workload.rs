@@ -10,6 +10,8 @@ use std::ops::Range;
 pub(super) type Tick = f64;
 pub(super) const NEVER: Tick = Tick::INFINITY;
 
+/// A terabyte is beyond any card, and a workload of such sizes still adds up without overflow.
+pub(super) const LARGEST_TENSOR: f64 = (1u64 << 40) as f64;
 /// A workload is copied for each change that is tried, so this bounds time and memory.
 pub(super) const MOST_LIVES: usize = 1 << 19;
 
@@ -107,7 +109,7 @@ pub(super) fn shift(span: &Range<Tick>, by: Tick) -> Range<Tick> {
 }
 
 pub(super) fn scale(size: u64, factor: f64) -> u64 {
-    (size as f64 * factor).ceil().clamp(1.0, (1u64 << 44) as f64) as u64
+    (size as f64 * factor).ceil().clamp(1.0, LARGEST_TENSOR) as u64
 }
 
 impl PassSpan {

@@ -118,13 +118,20 @@ impl Program {
             return self.steps.clone();
         }
         let (mut from, end) = (history.start.at, history.fatal_or_end().at);
-        let mut all: Vec<Step> = Vec::new();
+        let (mut all, mut is_unfinished) = (Vec::<Step>::new(), false);
         loop {
             let window = Window::read(recording, timeline, history, from..end, ALLOCATIONS_AT_ONCE);
             let mut found = steps::find(&window);
             let goes_on = window.lives.len() - window.inherited >= ALLOCATIONS_AT_ONCE;
             // The last step is cut short, so the next window begins with it.
             let cut = found.pop_if(|last| goes_on && last.lives.start > window.inherited);
+            // A step longer than a window is still one step.
+            if let Some(long) = all.last_mut().filter(|_| is_unfinished && !found.is_empty()) {
+                let rest = found.remove(0);
+                (long.end, long.peak) = (rest.end, long.peak.max(rest.peak));
+                long.floor = long.floor.min(rest.floor);
+            }
+            is_unfinished = cut.is_none();
             let done = cut.map_or(window.lives.len(), |step| step.lives.start);
             for step in &mut found {
                 step.lives = 0..0;
