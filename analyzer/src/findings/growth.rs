@@ -35,7 +35,7 @@ pub(super) struct Growth {
     pub bytes: u64,
     pub blocks: u64,
     pub first_ns: u64,
-    /// The part of `bytes` that was allocated within the window.
+    /// The part of `bytes` that was allocated within the window, where that is enough to move the floor.
     pub recent_bytes: u64,
     pub bytes_per_second: f64,
     /// It was found at an OOM that the job caught, and no longer at the end.
@@ -78,7 +78,7 @@ impl Growth {
         // Without stacks, only equal sizes suggest a common origin.
         let stackless = evidence.timeline.lacks(evidence.history, Missing::Stacks)
             || evidence.timeline.symbols.count() == 0;
-        let pass_ns = cut_pass_ns(evidence, now);
+        let pass_ns = cut_pass_ns(evidence, now).max(evidence.timeline.start_ns.saturating_add(1));
         let may_leak = |block: &&BlockView| {
             let category = evidence.program.category(&block.tensor);
             (stackless || block.tensor.stack != StackId::NONE)
@@ -95,9 +95,10 @@ impl Growth {
             piles.entry(key).or_default().push((block.tensor.time_ns, block.size));
         }
         let judge = Judge::new(evidence, now);
-        let growth = Self::among(evidence, piles, |stack, blocks, older| match blocks {
-            [] => judge.is_from_earlier_turns(stack, older),
-            _ => judge.grows_by_steps(stack, blocks, older) || judge.grows_steadily(stack, blocks),
+        let growth = Self::among(evidence, piles, |stack, blocks, older| {
+            judge.is_from_earlier_turns(stack, blocks, older)
+                || judge.grows_by_steps(stack, blocks, older)
+                || judge.grows_steadily(stack, blocks)
         });
         let first_ns = growth.first_ns.max(evidence.timeline.start_ns);
         if growth.bytes > 0 && judge.floor_rise(first_ns) >= growth.recent_bytes / SHOWS_IN_FLOOR {
@@ -133,8 +134,9 @@ impl Growth {
         let mut growth = Self { first_ns: u64::MAX, ..Self::default() };
         for ((stack, library, _), mut all) in piles {
             all.sort_unstable();
+            // A snapshot dates what came before its trace to the trace's start.
             let recent =
-                &all[all.partition_point(|(time_ns, _)| *time_ns < evidence.timeline.start_ns)..];
+                &all[all.partition_point(|(time_ns, _)| *time_ns <= evidence.timeline.start_ns)..];
             if !grows(stack, recent, all.len() - recent.len()) {
                 continue;
             }
@@ -145,7 +147,7 @@ impl Growth {
             }
             growth.shares.push(Share { stack, library, bytes: sum(&all), count: all.len() as u64 });
             growth.bytes += sum(&all);
-            growth.recent_bytes += sum(recent);
+            growth.recent_bytes += if recent.len() > 1 { sum(recent) } else { 0 };
             growth.blocks += all.len() as u64;
             growth.first_ns = growth.first_ns.min(all[0].0);
         }

@@ -82,16 +82,17 @@ impl<'a> Judge<'a> {
             && (current.kind != StepKind::Loop || !self.is_built_at_once(blocks))
     }
 
-    /// For a pile of which the recording saw nothing being made: whether its line lies below the one
+    /// For a pile of which the recording saw at most one being made: whether its line lies below the one
     /// that failed, in the same call of one function. It then ran in earlier turns of a loop.
-    pub fn is_from_earlier_turns(&self, stack: StackId, older: usize) -> bool {
+    pub fn is_from_earlier_turns(&self, stack: StackId, blocks: &Blocks, older: usize) -> bool {
         let Some(fatal) = self.evidence.fatal().filter(|_| older >= MIN_BLOCKS) else {
             return false;
         };
         let frames = self.evidence.outermost_first(stack);
         let failed = self.evidence.outermost_first(fatal.known_stack(&self.evidence.program));
         let parting = frames.iter().zip(&failed).find(|(kept, failed)| kept != failed);
-        !frames.iter().any(|frame| ONE_SHOT.contains(&frame.short_name()))
+        (blocks.is_empty() || (blocks.len() == 1 && !self.is_turned_over(stack, blocks)))
+            && !frames.iter().any(|frame| ONE_SHOT.contains(&frame.short_name()))
             && parting.is_some_and(|(kept, failed)| {
                 (kept.file, kept.function) == (failed.file, failed.function)
                     && kept.line > failed.line

@@ -10,7 +10,7 @@ use crate::input::facts::Request;
 use crate::program::frameworks::{self, Meaning};
 use crate::program::{Category, Life, Phase, Program, Split};
 use crate::timeline::{Failure, History, Ledger, Moment, Timeline, sites};
-use ingcap::{Op, StackId};
+use ingcap::{Missing, Op, StackId};
 
 /// A size that more tensors than this share, as those of every layer do, points at none of them.
 const FEW_TWINS: usize = 4;
@@ -55,6 +55,7 @@ impl Shortfall {
             (program.split(&moment), Situation::compared(program, moment.at));
         situation.phase =
             situation.phase.filter(|&phase| may_be_in(phase, timeline, request.stack));
+        situation.began_late = timeline.lacks(history, Missing::Start);
         let (mut wanted, mut available) = (request.size, ledger.free);
         if !request.is_call() {
             let process = &timeline.processes[history.process];

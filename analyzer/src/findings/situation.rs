@@ -18,6 +18,8 @@ const COMPARED: usize = 200;
 pub(crate) struct Situation {
     pub kind: Option<StepKind>,
     pub step: Option<u64>,
+    /// The recording began after the job did, so `step` may not be the job's own count.
+    pub began_late: bool,
     pub phase: Option<Phase>,
     /// The micro-batch or the token, from 1.
     pub pass: usize,
@@ -46,6 +48,7 @@ impl Situation {
         Self {
             kind: place.step.map(|step| step.kind),
             step: place.step.and_then(|step| step.number),
+            began_late: false,
             phase: place.phase,
             pass: place.pass,
             layer: place.layer,

@@ -37,6 +37,7 @@ pub(crate) fn explain(report: &Report, stacks: bool) -> Document {
     subject.into_iter().for_each(|allocator| failure(&mut doc, allocator));
     if let Some(need) = subject.and_then(|allocator| allocator.need)
         && cause.is_some_and(|cause| cause.kind == Kind::Capacity)
+        && need.expected.unwrap_or(0).max(need.at_least) > need.capacity
     {
         doc.field("Needs", need.sentences());
     }

@@ -200,8 +200,13 @@ impl AllocatorReport {
                 .filter(|ending| ending.crashed && ending.scarce().is_some())
                 .map(|ending| ledger("end", &ending.ledger, &ending.moment)),
             categories: allocator.has_tensors.then(|| program.split(&evidence.at_fatal_or_peak)),
-            situation: fatal
-                .map_or_else(|| Situation::at(program, fatal_or_peak.at), |it| it.situation),
+            situation: fatal.map_or_else(
+                || Situation {
+                    began_late: timeline.lacks(allocator, Missing::Start),
+                    ..Situation::at(program, fatal_or_peak.at)
+                },
+                |it| it.situation,
+            ),
             need: fatal.and_then(|shortfall| shortfall.need),
             room_left_bytes: Some(allocator.ledger(fatal_or_peak))
                 .filter(|_| fatal.is_none() && allocator.has_tensors && !evidence.searched)

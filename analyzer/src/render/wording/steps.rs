@@ -16,7 +16,8 @@ impl Situation {
             StepKind::Decoding => ("decoding step", "a decoding step"),
             StepKind::Loop => ("loop iteration", "a loop"),
         };
-        Some(self.step.map_or(unnumbered.into(), |number| format!("{noun} {}", count(number))))
+        let recorded = if self.began_late { "recorded " } else { "" };
+        Some(self.step.map_or(unnumbered.into(), |n| format!("{recorded}{noun} {}", count(n))))
     }
 
     /// Such as "in the forward pass of step 27".
@@ -62,7 +63,7 @@ impl Situation {
     /// A sentence on whether the step was an unusual one.
     pub fn size_sentence(&self) -> Option<String> {
         let size = self.size?;
-        let all = self.step == Some(size.compared as u64 + 1);
+        let all = !self.began_late && self.step == Some(size.compared as u64 + 1);
         let before = match size.compared {
             1 => "the step before it".into(),
             steps => format!("the {} before it", counted(steps as u64, "step")),
