@@ -40,7 +40,7 @@ impl Ending {
         let last = history.last_allocation?;
         let at = timeline.position_at(recording, last.at.time_ns.saturating_add(SETTLED_NS));
         let moment = timeline.moments(recording, &[(history, at)]).pop()?;
-        let signal = exit.signal.map(|signal| signal as i32).or(exit.code.map(|c| c - SIGNALLED));
+        let signal = exit.signal.or(exit.code.map(|c| c - SIGNALLED));
         let last_window = last.at.time_ns / timeline.call_window_ns.max(1);
         let callers = (process.calls.iter())
             .filter(|((device, _), stats)| {

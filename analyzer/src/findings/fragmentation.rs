@@ -117,7 +117,7 @@ fn in_known_segments(evidence: &Evidence, shortfall: &Shortfall) -> Option<Findi
 
 /// The segments of the request's pool, but for those that are held by their private pool alone or
 /// only by pending frees, which are causes of their own.
-fn fragmented<'a>(shortfall: &'a Shortfall) -> impl Iterator<Item = &'a SegmentView> {
+fn fragmented(shortfall: &Shortfall) -> impl Iterator<Item = &SegmentView> {
     shortfall.moment.segments.iter().filter(|view| {
         let has = |state| view.used().any(|block| block.state == state);
         view.segment.pool == shortfall.request.pool
