@@ -14,8 +14,8 @@ use rayon::prelude::*;
 use std::sync::Arc;
 
 /// Replays that share one reading of the recording hold no more tensors than this between them,
-/// in about 250 MiB.
-const MOST_HELD: usize = 1 << 21;
+/// in about 125 MiB.
+const MOST_HELD: usize = 1 << 20;
 
 /// All that a replay's figures depend on.
 #[derive(Debug, Clone, PartialEq)]

@@ -13,6 +13,8 @@ use crate::timeline::Failure;
 const PEAK_ERROR: u64 = 100;
 /// The rest of the fatal step is unseen, so at least one part in this many must be left for it.
 const LEAST_SPARE: u64 = 20;
+/// So must room for another request like the fatal one, unless one part in this many is left.
+const AMPLE_SPARE: u64 = 10;
 /// A steady rise must be able to go on for ten times the recording, which is this many halves.
 const RISE_HORIZON: u64 = 20;
 /// A climb that the OOM cut short must be able to go this many times further.
@@ -229,10 +231,12 @@ impl<'a> Judge<'a> {
         let strands_much = is_much(stranded, limit) && at_worst > limit;
         let goes_on = !self.baseline.finished();
         let larger = self.room_for_larger_step(scenario, figures).unwrap_or(u64::MAX);
+        let request = self.baseline.fatal.map_or(0, |fatal| fatal.request().size);
+        let least_spare = request.clamp(limit / LEAST_SPARE, limit / AMPLE_SPARE);
         let risks = [
             (figures.crowding > 0, Reason::Crowding(figures.crowding)),
             (died && predicted && larger < LARGER_STEP, Reason::StepsVary(larger)),
-            (died && spare < limit / LEAST_SPARE, Reason::LittleToSpare { headroom }),
+            (died && spare < least_spare, Reason::LittleToSpare { headroom }),
             (died && climb.saturating_mul(OVERSHOOT_HORIZON) > spare, Reason::ClimbCutShort(climb)),
             (died && predicted && strands_much, Reason::StrandsMore(stranded)),
             (!is_much(headroom, limit), Reason::TooClose { headroom }),
