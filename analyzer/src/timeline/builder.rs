@@ -335,8 +335,11 @@ impl HistoryBuilder {
         // The allocator releases from inside the request, so both have the same stack. That says
         // nothing in a capture without stacks.
         let has_stacks = release.stack != StackId::NONE || self.history.sites.len() > 1;
-        let for_request = request
-            .is_some_and(|r| r.stack() == release.stack && has_stacks && release.could_serve(r));
+        // Segments that were mostly pending could serve no request before the retry waited for them.
+        let was_pending = self.history.peak_pending.counters.pending > release.bytes / 2;
+        let for_request = request.is_some_and(|r| {
+            r.stack() == release.stack && has_stacks && (was_pending || release.could_serve(r))
+        });
         if release.forced || (for_request && !release.by_empty_cache) {
             let retry =
                 self.failure(request.map(Seen::request).unwrap_or_default(), &release.before);

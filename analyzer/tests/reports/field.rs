@@ -3,8 +3,11 @@
 
 use super::*;
 
-/// Each job's status, its true cause, and the line of its own source that the cause is at.
-const JOBS: &[(&str, &str, Option<(&str, u64)>)] = &[
+/// A kind, and the line of the job's own source that it is at.
+type TrueCause = Option<(&'static str, u64)>;
+
+/// Each job's status and cause.
+const JOBS: &[(&str, &str, TrueCause)] = &[
     // 7B in fp32 with AdamW under a Trainer, whose state needs 100 GiB.
     ("full_finetune", "oom", Some(("capacity", 65))),
     // LoRA on long inputs, with a few percent of stranded cache.
