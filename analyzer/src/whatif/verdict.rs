@@ -228,7 +228,6 @@ impl<'a> Judge<'a> {
         let (stranded, growth) = (stranded(figures), gauge.stranded.high().1);
         let at_worst =
             figures.stats.peak_allocated + stranded + (STRANDING_HORIZON * growth).max(stranded);
-        let strands_much = is_much(stranded, limit) && at_worst > limit;
         let goes_on = !self.baseline.finished();
         let larger = self.room_for_larger_step(scenario, figures).unwrap_or(u64::MAX);
         let request = self.baseline.fatal.map_or(0, |fatal| fatal.request().size);
@@ -238,8 +237,8 @@ impl<'a> Judge<'a> {
             (died && predicted && larger < LARGER_STEP, Reason::StepsVary(larger)),
             (died && spare < least_spare, Reason::LittleToSpare { headroom }),
             (died && climb.saturating_mul(OVERSHOOT_HORIZON) > spare, Reason::ClimbCutShort(climb)),
-            (died && predicted && strands_much, Reason::StrandsMore(stranded)),
             (!is_much(headroom, limit), Reason::TooClose { headroom }),
+            (died && predicted && at_worst > limit, Reason::StrandsMore(stranded)),
             (goes_on && rise.saturating_mul(RISE_HORIZON) > spare, Reason::SteadyRise(rise)),
         ];
         first_that_holds(risks)
