@@ -82,23 +82,29 @@ impl<'a> Evidence<'a> {
                 positions(history).into_iter().flatten().map(move |at| (history, at))
             })
             .collect();
-        let mut moments = timeline.moments(recording, &wanted).into_iter();
+        let (moments, programs) = rayon::join(
+            || timeline.moments(recording, &wanted),
+            || Program::read_all(recording, timeline),
+        );
+        let mut moments = moments.into_iter();
         let mut take = |history: &'a History| {
             positions(history).map(|at| at.and_then(|_| moments.next()).unwrap_or_default())
         };
         let all: Vec<_> = timeline.allocators.iter().map(|it| (it, take(it))).collect();
-        let new = |(history, moments)| Self::new(recording, timeline, history, moments);
-        all.into_par_iter().map(new).collect()
+        let new = |((history, moments), program)| {
+            Self::new(recording, timeline, history, program, moments)
+        };
+        all.into_par_iter().zip(programs).map(new).collect()
     }
 
     fn new(
         recording: &'a Recording,
         timeline: &'a Timeline,
         history: &'a History,
+        program: Program,
         [at_fatal_or_peak, at_fatal_or_end, at_last_request, most_pending, at_worst]: [Moment; 5],
     ) -> Self {
         let process = &timeline.processes[history.process];
-        let program = Program::read(recording, timeline, history);
         let searched = provoked::is_search(timeline, history, process, &program);
         let shortfall = worst(timeline, history)
             .filter(|(_, failure)| {

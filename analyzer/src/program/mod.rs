@@ -30,6 +30,8 @@ pub(crate) use {
 use crate::input::recording::Recording;
 use crate::state::{Position, Tensor};
 use crate::timeline::{History, Moment, Timeline};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use usual::Usual;
 use window::Window;
 
@@ -73,16 +75,52 @@ pub(crate) struct Layers {
     pub kept_each: u64,
 }
 
+/// A stretch ends at a sample of the timeline, which may lie far beyond its reach.
+fn most(reach: u64) -> usize {
+    4 * reach as usize
+}
+
 impl Program {
     /// Reads the stretch around the fatal failure, or else the peak.
     pub fn read(recording: &Recording, timeline: &Timeline, history: &History) -> Self {
+        Self::read_on(recording, timeline, history, None)
+    }
+
+    /// As [`Program::read`] for each of a timeline's allocators. Those whose stretch begins at their
+    /// start share one pass, or a recording of many ranks would be read once for each.
+    pub fn read_all(recording: &Recording, timeline: &Timeline) -> Vec<Self> {
+        let all = &timeline.allocators;
+        let mut holders: FxHashMap<(u32, u8), usize> = FxHashMap::default();
+        all.iter().for_each(|it| *holders.entry((it.pid, it.device)).or_default() += 1);
+        let shared_end = |history: &History| {
+            let stretch = whole_run::around(history, history.fatal_or_peak().at, REACHES[0]);
+            let shares = all.len() > 1 && holders[&(history.pid, history.device)] == 1;
+            (shares && stretch.start == history.start.at).then_some(stretch.end)
+        };
+        let wanted: Vec<_> = all.iter().filter_map(|it| Some((it, shared_end(it)?))).collect();
+        let mut windows =
+            Window::read_together(recording, timeline, &wanted, most(REACHES[0])).into_iter();
+        let begun: Vec<_> =
+            all.iter().map(|it| (it, shared_end(it).and_then(|_| windows.next()))).collect();
+        let read = |(history, window)| Self::read_on(recording, timeline, history, window);
+        begun.into_par_iter().map(read).collect()
+    }
+
+    /// `first` is the window of the first reach, if that has been read.
+    fn read_on(
+        recording: &Recording,
+        timeline: &Timeline,
+        history: &History,
+        mut first: Option<Window>,
+    ) -> Self {
         let mut program = Self::default();
         for reach in REACHES.into_iter().filter(|_| history.allocations + history.ooms.count > 0) {
             let stretch = whole_run::around(history, history.fatal_or_peak().at, reach);
             let has_start = stretch.start == history.start.at;
             let has_end = stretch.end == history.fatal_or_end().at;
-            let mut window =
-                Window::read(recording, timeline, history, stretch, 4 * reach as usize);
+            let mut window = first.take().unwrap_or_else(|| {
+                Window::read(recording, timeline, history, stretch, most(reach))
+            });
             let mut steps = steps::find(&window);
             let is_whole = has_start && has_end;
             if is_whole || steps.len() >= FEWEST_STEPS || reach == REACHES[1] {

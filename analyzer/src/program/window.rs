@@ -6,6 +6,7 @@ use crate::input::recording::Recording;
 use crate::state::{Call, Fact, Position, Scope, Seen, Tensor, Until, follow};
 use crate::timeline::{History, Timeline};
 use ingcap::StackId;
+use rustc_hash::FxHashMap;
 use std::ops::ControlFlow::{Break, Continue};
 use std::ops::Range;
 
@@ -60,24 +61,47 @@ impl Window {
         Range { start: from, end: until }: Range<Position>,
         most: usize,
     ) -> Self {
-        let mut reader = Reader {
-            window: Self::default(),
-            roles: Roles::new(&timeline.symbols),
-            by_slot: Vec::new(),
-            allocated: 0,
-            caught: None,
-        };
-        let fatal = history.fatal().map(|failure| failure.mark.at.events);
+        let mut reader = Reader::new(timeline, history, until, most);
         let only = Some((history.pid, history.device));
         // The timeline has read the same events, so their limits are known to hold.
         let _ = follow(recording, Scope { from, until: Until::Position(until), only }, |seen| {
-            reader.take(seen, fatal == Some(seen.at.events));
-            let Window { lives, inherited, .. } = &reader.window;
-            if lives.len() - inherited < most { Continue(()) } else { Break(()) }
+            reader.take(seen);
+            if reader.is_full() { Break(()) } else { Continue(()) }
         });
-        let Reader { mut window, roles, .. } = reader;
-        window.lives[..window.inherited].sort_by_key(|life| life.born.time_ns);
-        Self { roles: roles.all, ..window }
+        reader.finish()
+    }
+
+    /// Reads several allocators in one pass, each from its start until its own position. No two may
+    /// have the same pid and device.
+    pub fn read_together(
+        recording: &Recording,
+        timeline: &Timeline,
+        wanted: &[(&History, Position)],
+        most: usize,
+    ) -> Vec<Self> {
+        let from = wanted.iter().map(|(history, _)| history.start.at).min();
+        let Some((from, until)) = from.zip(wanted.iter().map(|(_, until)| *until).max()) else {
+            return Vec::new();
+        };
+        let mut readers: Vec<Reader> = wanted
+            .iter()
+            .map(|&(history, until)| Reader::new(timeline, history, until, most))
+            .collect();
+        let indexes: FxHashMap<(u32, u8), usize> =
+            wanted.iter().map(|(history, _)| (history.pid, history.device)).zip(0..).collect();
+        let scope = Scope { from, until: Until::Position(until), only: None };
+        let _ = follow(recording, scope, |seen| {
+            let whose =
+                seen.device().map(|it| (seen.state.processes[it.process].info.pid, it.device));
+            if let Some(reader) = whose.and_then(|key| indexes.get(&key)).map(|&i| &mut readers[i])
+                && seen.at.events <= reader.until
+                && !reader.is_full()
+            {
+                reader.take(seen);
+            }
+            Continue::<()>(())
+        });
+        readers.into_iter().map(Reader::finish).collect()
     }
 
     pub fn role(&self, index: usize) -> &Role {
@@ -108,11 +132,39 @@ struct Reader<'a> {
     allocated: u64,
     /// The stack of a request that just failed, and what was allocated then.
     caught: Option<(StackId, u64)>,
+    /// Both are counts of events.
+    fatal: Option<u64>,
+    until: u64,
+    most: usize,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(timeline: &'a Timeline, history: &History, until: Position, most: usize) -> Self {
+        Self {
+            window: Window::default(),
+            roles: Roles::new(&timeline.symbols),
+            by_slot: Vec::new(),
+            allocated: 0,
+            caught: None,
+            fatal: history.fatal().map(|failure| failure.mark.at.events),
+            until: until.events,
+            most,
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.window.lives.len() - self.window.inherited >= self.most
+    }
+
+    fn finish(mut self) -> Window {
+        self.window.lives[..self.window.inherited].sort_by_key(|life| life.born.time_ns);
+        self.window.lives.shrink_to_fit();
+        Window { roles: self.roles.all, ..self.window }
+    }
+
     #[inline]
-    fn take(&mut self, seen: &Seen, is_fatal: bool) {
+    fn take(&mut self, seen: &Seen) {
+        let is_fatal = self.fatal == Some(seen.at.events);
         let next = self.window.lives.len();
         match seen.fact {
             Fact::Alloc(block) => {
