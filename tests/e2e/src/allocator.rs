@@ -178,11 +178,14 @@ fn the_driver_level_has_only_calls_and_no_stack_has_no_stacks() {
 #[ignore = "needs root and PyTorch's wheel"]
 fn a_tight_loop_loses_nothing_and_stays_small() {
     let lab = Lab::new();
-    let (capture, _) = lab.run(&mut lab.recording(&[], "tight_loop"));
-    assert_eq!(
-        capture.sizes(Op::Alloc),
-        Vec::from_iter((0..100_000).map(|index| 256 << (index % 8)))
-    );
+    // Preloading slows the loop so little that it outruns a drain built without optimisation. With a
+    // ring that holds all of it, the result does not depend on that race.
+    let preloads = std::env::var("INGERO_TEST_ENGINE").is_ok_and(|engine| engine == "preload");
+    let options: &[&str] = if preloads { &["--buffer", "64MiB"] } else { &[] };
+    let (capture, _) = lab.run(&mut lab.recording(options, "tight_loop"));
+    let sizes = capture.sizes(Op::Alloc);
+    let expected = (0..100_000).map(|index| 256 << (index % 8));
+    assert!(sizes.iter().copied().eq(expected), "{} allocations", sizes.len());
     assert_eq!((capture.of(Op::FreeCompleted).len(), capture.lost()), (100_000, 0));
     assert!(lab.path("run.ingcap").metadata().unwrap().len() <= 5 * 200_000);
 }

@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn a_models_lines_and_the_optimizers_are_no_plumbing() {
-        let packages = "/opt/torch/lib/python3.12/site-packages";
+        let packages = "/srv/torch/lib/python3.12/site-packages";
         let installed = |file| is_plumbing(&format!("{packages}/{file}"));
         assert!(installed("torch/nn/modules/linear.py") && is_plumbing("/usr/lib/python3.12/a.py"));
         assert!(!installed("torch/optim/adam.py") && !installed("timm/models/resnet.py"));
