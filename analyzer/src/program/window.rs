@@ -140,8 +140,9 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new(timeline: &'a Timeline, history: &History, until: Position, most: usize) -> Self {
+        let lives = Vec::with_capacity(most.min(history.allocations as usize + 1));
         Self {
-            window: Window::default(),
+            window: Window { lives, ..Window::default() },
             roles: Roles::new(&timeline.symbols),
             by_slot: Vec::new(),
             allocated: 0,
