@@ -96,6 +96,9 @@ impl Edit {
 
     pub(super) fn side_effect(&self) -> Option<&'static str> {
         match self.change {
+            CodeChange::Release if matches!(self.kept, Some(Shape::Regrown(_))) => {
+                Some("The host then needs room for all of it, so keep only the part that you use.")
+            }
             CodeChange::SmallerBatch { with_checkpointing: true, .. }
             | CodeChange::Checkpointing => Some("Each step then runs the forward pass twice."),
             CodeChange::SmallerBatch { .. } => {
