@@ -252,6 +252,8 @@ impl<'a> Session<'a> {
         };
         // Once the job has been waited for, its pid may be another process's.
         if let Some(status) = job.status()? {
+            // After a stall both wait at once, and only the wakeups tell what was missed.
+            self.engine.handle_wakeups();
             self.engine.job_ended(status);
             return Ok(true);
         }

@@ -40,6 +40,17 @@ pub fn signal(name: &str, pid: u32) {
     output_of(Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]));
 }
 
+/// Stops or kills a process, and waits until none of its threads runs.
+pub fn halt(how: &str, pid: u32) {
+    signal(how, pid);
+    eventually("it halted", || {
+        std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(|thread| {
+            let status = std::fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            status.contains("(stopped)") || status.contains("(zombie)")
+        })
+    });
+}
+
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {

@@ -2,7 +2,7 @@
 
 use crate::calls::build_program;
 use crate::capture::Capture;
-use crate::harness::{Lab, PYTHON, Running, eventually, output_of, signal};
+use crate::harness::{Lab, PYTHON, Running, eventually, halt, output_of, signal};
 use ingcap::{Missing, Op};
 
 fn has_state(pid: u32, state: &str) -> bool {
@@ -18,7 +18,7 @@ fn stopped_with_job_paused(lab: &Lab, job: &str) -> (Running, u32) {
     build_program(lab);
     let mut recorder = Running::start(lab.recorder(&[]).args(["--", "sh", "-c", job]));
     let pid = recorder.told_pid();
-    signal("STOP", recorder.child.id());
+    halt("STOP", recorder.child.id());
     recorder.proceed();
     eventually("the job paused", || has_state(pid, "T (stopped)") || has_ended(pid));
     (recorder, pid)

@@ -1,7 +1,7 @@
 //! The preload engine: that it sees what eBPF sees, and that nothing it meets harms the job.
 
 use crate::capture::{Capture, notes};
-use crate::harness::{Lab, MIB, PYTHON, Running, eventually, output_of, script, signal};
+use crate::harness::{Lab, MIB, PYTHON, Running, eventually, halt, output_of, script, signal};
 use crate::job::{AS_NOBODY, users_lab};
 use ingcap::{Event, Flags, Missing, Op};
 use serde_json::{Value, json};
@@ -17,17 +17,6 @@ fn hazard(lab: &Lab, options: &[&str], case: &str) -> Command {
 fn with_autograd(lab: Lab) -> Lab {
     lab.compile("engine.c", "libengine.so", &["-shared", "-fPIC", "-pthread"]);
     lab
-}
-
-/// Stops or kills a process, and waits until none of its threads runs.
-fn halt(how: &str, pid: u32) {
-    signal(how, pid);
-    eventually("it halted", || {
-        std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(|thread| {
-            let status = std::fs::read_to_string(thread.path().join("status")).unwrap_or_default();
-            status.contains("(stopped)") || status.contains("(zombie)")
-        })
-    });
 }
 
 /// All of an event that two runs of a job have in common.
